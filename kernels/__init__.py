@@ -1,0 +1,1 @@
+"""Array primitives. `cpu` and `cuda` export the same names and return the same integers."""

@@ -1,0 +1,36 @@
+"""Sums finished trees over binned rows."""
+
+import numpy as np
+
+from tallywood.kernels.cpu.threads import kernel, spread
+from tallywood.kernels.records import Array, Trees
+
+_TILE = 64  # rows that walk a tree abreast, so that their loads overlap
+
+
+@kernel
+def _predict(start: int, stop: int, codes: Array, trees: Trees, margins: Array) -> None:
+    nodes, mask_of, masks = trees.nodes, trees.mask_of, trees.masks
+    at = np.empty(_TILE, np.uint32)
+    for tile in range(start, stop, _TILE):
+        rows = codes[tile : min(tile + _TILE, stop)]
+        for output in range(len(margins)):
+            sums = margins[output, tile : tile + len(rows)]
+            for tree in range(trees.starts[output], trees.starts[output + 1]):
+                at[:] = trees.roots[tree, 0]
+                for _ in range(trees.roots[tree, 1]):
+                    for row in range(len(rows)):
+                        node = at[row]
+                        rule = np.int64(nodes[node, 1])
+                        code = np.int64(rows[row, np.uint64(rule >> 16)])
+                        right = (code + (rule >> 8)) & 255 > rule & 255
+                        if len(masks) and mask_of[node] >= 0:
+                            right = (masks[mask_of[node], code >> 5] >> (code & 31)) & 1 == 0
+                        at[row] = nodes[node, 0] + right
+                for row in range(len(rows)):
+                    sums[row] += trees.values[at[row]]
+
+
+def predict(codes: Array, trees: Trees, margins: Array) -> None:
+    """Adds each tree's leaf to float64[outputs, rows], in the trees' order."""
+    spread(_predict, len(codes), 8 * len(trees.roots), codes, trees, margins)

@@ -1,0 +1,71 @@
+"""Compiles kernels without the GIL and spreads them over a thread pool.
+
+Numba's own parallel loops are not used: its default layer aborts the process when two threads
+enter it, which two fits at once would do.
+"""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextvars import ContextVar
+from functools import cache
+from itertools import pairwise
+from typing import Any, TypeVar, cast
+
+import numba
+from numba.extending import register_jitable
+
+from tallywood.kernels.formulas import FORMULAS
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Result = TypeVar("Result")
+
+THREADS: ContextVar[int] = ContextVar("threads", default=1)
+_WORK_FOR_A_THREAD = 150_000  # about as many nanoseconds as waking one costs
+
+
+def kernel(function: Function) -> Function:
+    return cast(Function, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
+
+
+@cache
+def register_formula(formula: Callable[..., Any]) -> None:
+    """Lets kernels call a plain Python formula."""
+    register_jitable(error_model="numpy")(formula)
+
+
+for _formula in FORMULAS:
+    register_formula(_formula)
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="tallywood")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+def share_out(items: int, nanoseconds_each: float) -> list[tuple[int, int]]:
+    """Even ranges of the items, one for each thread that the work is worth."""
+    shares = max(1, min(THREADS.get(), items, int(items * nanoseconds_each / _WORK_FOR_A_THREAD)))
+    return list(pairwise(items * share // shares for share in range(shares + 1)))
+
+
+def run_each(function: Callable[..., Result], jobs: list[tuple[Any, ...]]) -> list[Result]:
+    if len(jobs) == 1:
+        return [function(*jobs[0])]
+    others = [_pool().submit(function, *job) for job in jobs[1:]]
+    try:
+        first = function(*jobs[0])
+    finally:
+        wait(others)
+    return [first, *(other.result() for other in others)]
+
+
+def spread(
+    function: Callable[..., Result], items: int, nanoseconds_each: float, *arguments: Any
+) -> list[Result]:
+    """Calls function(start, stop, *arguments) over all items."""
+    return run_each(function, [(*span, *arguments) for span in share_out(items, nanoseconds_each)])

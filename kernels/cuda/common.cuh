@@ -1,0 +1,77 @@
+// Prepended to every kernel, after the constants, formulas and `Node` from cuda_source.py.
+typedef long long i64;
+typedef unsigned long long u64;
+typedef unsigned short u16;
+typedef unsigned char u8;
+
+#define KERNEL extern "C" __global__ void
+#define INLINE __device__ __forceinline__
+#define FOR_EACH_ROW(row, rows) \
+  for (i64 row = blockIdx.x * (i64)blockDim.x + threadIdx.x; row < rows; row += gridDim.x * (i64)blockDim.x)
+
+constexpr unsigned WARP = ~0u;
+constexpr i64 LARGEST_KEY = 0x7fffffffffffffffLL, MISSING = -LARGEST_KEY - 1;
+
+struct Column { const char* values; i64 stride, kind; };  // kind: float32, float64, int64
+struct __align__(16) Feature { int first_cell, bins, kind, unused; };
+struct Pair { int parent, slots[2]; };
+// `before` and `cost` place a list in the work that histogram blocks share.
+struct __align__(16) Segment { int start, count, before, cost; };
+
+constexpr int FLUSH_ROWS = 1024;  // flushing a block's histogram costs about as much as these rows
+
+INLINE int smaller_side(const Node& node) { return 2 * node.left_h > node.h; }
+INLINE int goes_right(const unsigned* mask, int code) { return ~mask[code >> 5] >> (code & 31) & 1; }
+
+// CuPy compiles with denormals flushed, so a cast would lose them.
+INLINE double widen(int bits) {
+  if (bits & 0x7f800000) return __int_as_float(bits);
+  const double tiny = (bits & 0x7fffff) * 0x1p-149;
+  return bits < 0 ? -tiny : tiny;
+}
+
+INLINE i64 float_key(double value) {
+  const i64 bits = value == 0 ? 0 : __double_as_longlong(value);
+  return bits ^ ((bits >> 63) & LARGEST_KEY);
+}
+
+INLINE i64 key_of(const Column& column, i64 row, bool whole) {
+  const char* at = column.values + row * column.stride;
+  if (column.kind == 2) {
+    const i64 value = *(const i64*)at;
+    return whole || value == MISSING ? value : float_key((double)value);
+  }
+  const double value = column.kind ? *(const double*)at : widen(*(const int*)at);
+  if (value != value) return MISSING;
+  if (!whole) return float_key(value);
+  if (fabs(value) >= 0x1p63) return value > 0 ? LARGEST_KEY : MISSING + 1;
+  return (i64)ceil(value);
+}
+
+// SplitMix64's output function.
+INLINE u64 mix(u64 word) {
+  word = (word ^ (word >> 30)) * 0xBF58476D1CE4E5B9ULL;
+  word = (word ^ (word >> 27)) * 0x94D049BB133111EBULL;
+  return word ^ (word >> 31);
+}
+
+template <class T> INLINE T warp_prefix(T value) {  // inclusive
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const T other = __shfl_up_sync(WARP, value, distance);
+    if ((threadIdx.x & 31) >= distance) value += other;
+  }
+  return value;
+}
+
+// The sum over the block's earlier threads. `totals` is shared, with a cell for each warp.
+template <class T> INLINE T block_prefix(T value, T* totals, T& total) {
+  const int lane = threadIdx.x & 31, warp = threadIdx.x >> 5;
+  const T within = warp_prefix(value);
+  __syncthreads();
+  if (lane == 31) totals[warp] = within;
+  __syncthreads();
+  const T across = warp_prefix(lane < (blockDim.x >> 5) ? totals[lane] : T(0));
+  total = __shfl_sync(WARP, across, 31);
+  return __shfl_sync(WARP, across, warp) - totals[warp] + within - value;
+}

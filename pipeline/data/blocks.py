@@ -1,0 +1,224 @@
+"""Reads a partition as blocks: bounded runs of checked rows, on a device."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from tallywood.data.columns import (
+    Text,
+    as_column,
+    as_floats,
+    as_numbers,
+    as_text,
+    blank_value,
+    is_array,
+    label_type,
+    look_up,
+)
+from tallywood.device import Device, is_on_gpu
+from tallywood.io.parquet import ParquetPart
+from tallywood.kernels.records import Array
+
+LARGEST_VALUE = 1e150  # of a target or weight: squares and products must stay finite
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Partition:
+    """Raw rows. The target and the weight are columns of their own, or names in `features`."""
+
+    features: Any  # a frame, a 2-D array or a ParquetPart
+    target: Any = None
+    weight: Any = None
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What to take from each partition."""
+
+    names: tuple[str, ...] | None  # the feature columns; None takes all, by position
+    width: int
+    missing: float = np.nan
+    classes: bool = False  # the target holds labels
+    target_name: str = "y"
+    weight_name: str = "sample_weight"
+
+    def describe(self, feature: int) -> str:
+        return f"Column {feature if self.names is None else self.names[feature]!r}"
+
+
+class Block(NamedTuple):
+    rows: int
+    groups: list[Array | Text]  # features side by side: 2-D numbers, or one text column
+    target: Array | Text | None  # float64, or labels
+    weight: Array | None  # float64, above zero
+    label_type: str | None = None  # the NumPy type that the target's labels came in
+
+
+def column_names(frame: Any) -> list[str]:
+    return [
+        str(name) for name in (frame.column_names if isinstance(frame, pa.Table) else frame.columns)
+    ]
+
+
+def require_columns(wanted: Sequence[str], present: Sequence[str]) -> None:
+    counts = pd.Series(present, dtype=object).value_counts().to_dict()
+    if absent := [name for name in wanted if name not in counts]:
+        spare = sorted(set(present) - set(wanted))
+        near = get_close_matches(absent[0], spare, 1) or [
+            name for name in spare if name.strip().lower() == absent[0].lower()
+        ]
+        hint = f" Did you mean {near[0]!r}?" if near else ""
+        raise ValueError(f"The data has no column {', '.join(map(repr, absent[:10]))}.{hint}")
+    if twice := [name for name in wanted if counts[name] > 1]:
+        raise ValueError(f"The data has more than one column named {twice[0]!r}")
+
+
+def slice_rows(data: Any, start: int, stop: int) -> Any:
+    if data is None or isinstance(data, str) or (start == 0 and stop >= len(data)):
+        return data
+    return data.iloc[start:stop] if hasattr(data, "iloc") else data[start:stop]
+
+
+def _raw_columns(frame: Any, names: Sequence[str] | None) -> list[Any]:
+    if isinstance(frame, pa.Table):
+        present, take = frame.column_names, frame.column
+    else:
+        labels = list(frame.columns)
+        present = [str(label) for label in labels]
+
+        def take(position: int) -> Any:
+            return frame[labels[position]]
+
+    positions = {name: position for position, name in enumerate(present)}
+    if len(positions) < len(present) or not positions.keys() >= set(names or ()):
+        require_columns(names or present, present)
+    return [take(positions[name]) for name in (present if names is None else names)]
+
+
+def _pieces(
+    partition: Partition, reading: Reading, device: Device, size: int
+) -> Iterator[Partition]:
+    features, target, weight = partition.features, partition.target, partition.weight
+    for name, values in ((reading.target_name, target), (reading.weight_name, weight)):
+        if values is not None and not isinstance(values, str) and len(values) != len(features):
+            raise ValueError(
+                f"X and {name} are cut at different rows: a partition has {len(features)} rows of "
+                f"X and {len(values)} of {name}. Take both from one frame, or repartition them alike."
+            )
+    # A float array that is on the device already is read in place, so only its codes take room.
+    in_place = is_array(features) and is_on_gpu(features) == device.is_gpu
+    cell_bytes = 2 if in_place and features.dtype.char in "fd" and np.isnan(reading.missing) else 8
+    step = max(1, size // (cell_bytes * reading.width + 48))
+    if isinstance(features, ParquetPart):
+        extra = [name for name in (target, weight) if name is not None]
+        columns = list(dict.fromkeys([*(reading.names or features.names), *extra]))
+        for frame in features.read(columns, step, device.is_gpu):
+            yield Partition(frame, target, weight)
+            del frame
+        return
+    for start in range(0, len(features), step):
+        yield Partition(
+            *(slice_rows(data, start, start + step) for data in (features, target, weight))
+        )
+
+
+def _feature_groups(features: Any, reading: Reading, device: Device) -> list[Array | Text]:
+    if is_array(features) and features.dtype.kind not in "OSUT":
+        return [blank_value(as_numbers(features, device), reading.missing, device)]
+    raw = list(features.T) if is_array(features) else _raw_columns(features, reading.names)
+    columns = (as_column(values, reading.describe(at), device) for at, values in enumerate(raw))
+    return [
+        column
+        if isinstance(column, Text)
+        else blank_value(column, reading.missing, device)[:, None]
+        for column in columns
+    ]
+
+
+def _side_column(piece: Partition, values: Any) -> Any:
+    return _raw_columns(piece.features, [values])[0] if isinstance(values, str) else values
+
+
+def text_as_numbers(text: Text, name: str, device: Device) -> Array:
+    """The values of a categorical column whose labels are numbers."""
+    if pa.types.is_large_string(text.labels.type) and bool((text.codes >= 0).any()):
+        example = text.labels[int(text.codes.max())].as_py()
+        raise ValueError(f"{name} must hold numbers, but has text such as {example!r}")
+    numeric = not pa.types.is_large_string(text.labels.type)
+    table = text.labels.to_numpy(zero_copy_only=False) if numeric else np.zeros(len(text.labels))
+    return look_up(text, table.astype(np.float64), device)
+
+
+def _checked_numbers(column: Array | Text, name: str, device: Device) -> tuple[Array, float]:
+    """Finite float64 values, and the least of them."""
+    is_text = isinstance(column, Text)
+    values = text_as_numbers(column, name, device) if is_text else as_floats(column, device)
+    least, most = float(values.min()), float(values.max())
+    if np.isnan(least) or np.isnan(most):
+        raise ValueError(f"{name} contains NaN or missing values. Drop or fill those rows.")
+    if np.isinf(least) or np.isinf(most):
+        raise ValueError(f"{name} contains infinity. Drop or fill those rows.")
+    if max(-least, most) > LARGEST_VALUE:
+        raise ValueError(f"{name} has values beyond {LARGEST_VALUE:g} in size. Rescale it.")
+    return values, least
+
+
+def _checked_labels(column: Array | Text, name: str, device: Device) -> Text:
+    text = as_text(column, device)
+    if int(text.codes.min()) < 0 or text.labels.null_count:
+        raise ValueError(f"{name} contains NaN or missing values. Drop or fill those rows.")
+    if pa.types.is_floating(text.labels.type):
+        labels = text.labels.to_numpy()
+        if np.isinf(labels).any():
+            raise ValueError(f"{name} contains infinity. Drop or fill those rows.")
+        if not isinstance(column, Text) and (fractions := labels[labels % 1 != 0]).size:
+            raise ValueError(
+                f"Unknown label type: continuous. {name} has values such as {fractions[0]:g}, "
+                "which are not classes. Use a regressor, or make the labels text."
+            )
+    return text
+
+
+def _keep(column: Array | Text, rows: Array) -> Array | Text:
+    return Text(column.codes[rows], column.labels) if isinstance(column, Text) else column[rows]
+
+
+def _block(piece: Partition, reading: Reading, device: Device) -> Block:
+    groups = _feature_groups(piece.features, reading, device)
+    rows, target, weight, kind = len(piece.features), None, None, None
+    target_name = f"The target {reading.target_name!r}"
+    if piece.target is not None:
+        raw = _side_column(piece, piece.target)
+        target, kind = as_column(raw, target_name, device), label_type(raw)
+    if piece.weight is not None:
+        name = f"The weight {reading.weight_name!r}"
+        weight = as_column(_side_column(piece, piece.weight), name, device)
+        weight, least = _checked_numbers(weight, name, device)
+        if least < 0:
+            raise ValueError(f"{name} has negative values, such as {least:g}")
+        if least == 0:  # a row of no weight is not there at all
+            kept = device.xp.flatnonzero(weight)
+            groups = [_keep(group, kept) for group in groups]
+            rows, target, weight = len(kept), _keep(target, kept), weight[kept]
+    if target is not None and rows:
+        if reading.classes:
+            target = _checked_labels(target, target_name, device)
+        else:
+            target, _ = _checked_numbers(target, target_name, device)
+    return Block(rows, groups, target, weight, kind)
+
+
+def read_blocks(
+    partition: Partition, reading: Reading, device: Device, size: int
+) -> Iterator[Block]:
+    """Blocks of about `size` bytes at most, none of them empty."""
+    for piece in _pieces(partition, reading, device, size):
+        block = _block(piece, reading, device)
+        if block.rows:
+            yield block
+        del piece, block  # before the next piece is read

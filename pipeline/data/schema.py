@@ -1,0 +1,180 @@
+"""What a model knows of its columns: names, categories, and bin edges."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tallywood.data.blocks import Block, Reading, require_columns, text_as_numbers
+from tallywood.data.categories import positions_in
+from tallywood.data.columns import Label, Text, as_text, look_up
+from tallywood.data.edges import floats_to_keys, keys_to_floats
+from tallywood.data.sources import Source
+from tallywood.device import Device
+from tallywood.io.model_file import Contents
+from tallywood.kernels.records import (
+    CATEGORICAL,
+    LARGEST_KEY,
+    NUMERIC,
+    NUMERIC_WITH_MISSING,
+    Array,
+    Edges,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Schema:
+    names: tuple[str, ...] | None  # None if the model was fitted on an array
+    categories: tuple[tuple[Label, ...] | None, ...]  # for each feature; None if it is numeric
+    missing: float
+    classes: tuple[Label, ...] | None  # of the target, sorted; None if it is a number
+    label_type: str | None  # the classes' NumPy type, where they came with one
+
+    @property
+    def width(self) -> int:
+        return len(self.categories)
+
+    def class_array(self) -> np.ndarray:
+        is_text = any(isinstance(label, str) for label in self.classes or ())
+        return np.array(self.classes, object if is_text else self.label_type)
+
+    def reading(self, source: Source, owner: str) -> Reading:
+        """How to take these columns from another table: by name if both sides have names."""
+        names = source.names
+        if self.names is not None and source.present is not None:
+            require_columns(self.names, source.present)
+            names = self.names
+        elif source.width != self.width:
+            raise ValueError(
+                f"X has {source.width} features, but {owner} is expecting {self.width} features "
+                "as input."
+            )
+        return source.reading(names, self.missing, classes=self.classes is not None)
+
+    def encode(self, block: Block, reading: Reading, device: Device) -> list[Array]:
+        """The features as 2-D numbers. A category is its place, and an unknown one is NaN."""
+        encoded, feature = [], 0
+        for group in block.groups:
+            width = 1 if isinstance(group, Text) else group.shape[1]
+            known = self.categories[feature : feature + width]
+            if not isinstance(group, Text) and known.count(None) == width:
+                encoded.append(group)
+            else:
+                for at, labels in enumerate(known):
+                    column = group if isinstance(group, Text) else group[:, at]
+                    name = reading.describe(feature + at)
+                    encoded.append(_encode_column(column, labels, name, device)[:, None])
+            feature += width
+        return encoded
+
+    def encode_target(self, block: Block, reading: Reading, device: Device) -> Array:
+        """Class numbers as float32, or the values as float64."""
+        if not isinstance(block.target, Text):
+            return block.target
+        places = look_up(
+            block.target, positions_in(self.classes or (), block.target.labels), device
+        )
+        unknown = device.xp.isnan(places)
+        if bool(unknown.any()):
+            label = block.target.labels[int(block.target.codes[unknown][0])].as_py()
+            raise UnknownClass(
+                f"The target {reading.target_name!r} has the label {label!r}, which is not among "
+                "the training classes"
+            )
+        return places
+
+    def to_header(self) -> dict[str, Any]:
+        missing = None if np.isnan(self.missing) else repr(self.missing)
+        return {**vars(self), "missing": missing}
+
+    @classmethod
+    def from_header(cls, header: dict[str, Any]) -> "Schema":
+        names, classes, *categories = (
+            None if labels is None else tuple(labels)
+            for labels in (header["names"], header["classes"], *header["categories"])
+        )
+        return cls(
+            names,
+            tuple(categories),
+            float(header["missing"] or "nan"),
+            classes,
+            header["label_type"],
+        )
+
+
+class UnknownClass(ValueError):
+    pass
+
+
+def _encode_column(
+    column: Array | Text, known: tuple[Label, ...] | None, name: str, device: Device
+) -> Array:
+    if known is None:
+        return text_as_numbers(column, name, device) if isinstance(column, Text) else column
+    text = as_text(column, device)
+    is_text = pa.types.is_large_string(text.labels.type)
+    if known and is_text != isinstance(known[0], str) and bool((text.codes >= 0).any()):
+        raise ValueError(
+            f"{name} holds {'text' if is_text else 'numbers'}, but the model knows categories "
+            f"such as {known[0]!r}"
+        )
+    return look_up(text, positions_in(known, text.labels), device)
+
+
+@dataclass(frozen=True, eq=False)
+class Binning:
+    """A value's code is the number of edges below it. Missing values take a feature's last code:
+    a bin of their own if training saw any, or else the highest values' bin."""
+
+    schema: Schema
+    keys: tuple[np.ndarray, ...]  # each feature's edges; see kernels.records.MISSING
+    whole: np.ndarray  # bool[features]: integers beyond 2^53, whose keys are themselves
+    kinds: np.ndarray  # NUMERIC, NUMERIC_WITH_MISSING or CATEGORICAL
+
+    @staticmethod
+    def category_keys(count: int) -> np.ndarray:
+        return floats_to_keys(np.arange(max(count - 1, 0), dtype=np.float64))
+
+    @cached_property
+    def bins(self) -> np.ndarray:
+        return np.array([len(keys) + 1 for keys in self.keys]) + (self.kinds != NUMERIC)
+
+    def thresholds(self, feature: int) -> np.ndarray:
+        """The highest value of each bin but the last, as float64 or (for `whole`) int64."""
+        keys = self.keys[feature]
+        return keys if self.whole[feature] else keys_to_floats(keys)
+
+    def edges(self, device: Device) -> Edges:
+        padded = np.full((len(self.keys), 256), LARGEST_KEY)
+        for row, keys in zip(padded, self.keys, strict=True):
+            row[: len(keys)] = keys
+        return Edges(*map(device.upload, (self.whole, padded, (self.bins - 1).astype(np.int32))))
+
+    def histogram_layout(self) -> tuple[np.ndarray, int]:
+        """The kernels' feature table, and the cells in one histogram."""
+        cells = np.cumsum([0, *(self.bins + self.bins % 2)])  # even, so that sectors stay whole
+        table = np.column_stack([cells[:-1], self.bins, self.kinds, np.zeros_like(self.bins)])
+        return table.astype(np.int32), int(cells[-1])
+
+    def to_contents(self) -> Contents:
+        arrays = {
+            "edge_keys": np.concatenate(self.keys),
+            "edge_counts": np.array([len(keys) for keys in self.keys], np.int32),
+            "whole_features": self.whole,
+            "feature_kinds": self.kinds,
+        }
+        return Contents({"schema": self.schema.to_header()}, arrays)
+
+    @classmethod
+    def from_contents(cls, contents: Contents) -> "Binning":
+        header, arrays = contents
+        keys = np.split(arrays["edge_keys"].astype(np.int64), np.cumsum(arrays["edge_counts"])[:-1])
+        whole, kinds = arrays["whole_features"].astype(bool), arrays["feature_kinds"]
+        binning = cls(Schema.from_header(header["schema"]), tuple(keys), whole, kinds)
+        consistent = len(keys) == len(whole) == len(kinds) == binning.schema.width
+        known = np.isin(kinds, (NUMERIC, NUMERIC_WITH_MISSING, CATEGORICAL)).all()
+        if not (consistent and known and binning.bins.max() <= 256):
+            raise ValueError("its bins do not match its columns")
+        return binning

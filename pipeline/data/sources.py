@@ -1,0 +1,268 @@
+"""The kinds of table that users hand over, each as a list of lazy partitions."""
+
+import os
+import warnings
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any
+
+import dask
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from dask.delayed import Delayed
+from scipy.sparse import issparse
+
+from tallywood.cluster.team import Team, literal
+from tallywood.data.blocks import Partition, Reading, column_names, require_columns, slice_rows
+from tallywood.data.columns import is_array
+from tallywood.device import is_on_gpu
+from tallywood.io.parquet import ParquetPart, discover
+
+MAX_FEATURES = 65_535
+_PARTITION_CELLS = 2**26
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A table that is in this process's memory, and the interface of the other kinds."""
+
+    features: Any
+    target: Any  # None, a column's name, or values
+    weight: Any
+    names: tuple[str, ...] | None  # of the features; None for an array
+    present: tuple[str, ...] | None  # all columns
+    width: int
+
+    can_change = False  # reading it again may give other rows
+
+    def partitions(self, team: Team, workers: int) -> list[Delayed]:
+        """Lazy partitions. The cuts depend only on the number of `workers` to plan for."""
+        whole = self.features, self.target, self.weight
+        if team.identity is None:
+            return team.place([Partition(*whole)])
+        rows = len(self.features)
+        count = workers * -(-rows * self.width // (workers * _PARTITION_CELLS)) or 1
+        cuts = pairwise(rows * part // count for part in range(count + 1))
+        return team.place([Partition(*(slice_rows(data, *cut) for data in whole)) for cut in cuts])
+
+    def reading(self, names: tuple[str, ...] | None, missing: float, *, classes: bool) -> Reading:
+        target, weight = self.name_of(self.target, "y"), self.name_of(self.weight, "sample_weight")
+        return Reading(names, len(names) if names else self.width, missing, classes, target, weight)
+
+    def name_of(self, values: Any, default: str) -> str:
+        name = values if isinstance(values, str) else getattr(values, "name", None)
+        return name if isinstance(name, str) and not is_dask_array(values) else default
+
+
+class ParquetSource(Source):
+    can_change = True
+
+    def parts(self, at_least: int) -> list[ParquetPart]:
+        rows = sum(file.rows for file in self.features)
+        size = max(1, min(_PARTITION_CELLS // self.width, rows // at_least))
+        return [part for file in self.features for part in file.cut(-(-file.rows // size))]
+
+    def partitions(self, team: Team, workers: int) -> list[Delayed]:
+        parts = self.parts(1 if workers == 1 else 4 * workers)
+        return [literal(Partition(part, self.target, self.weight)) for part in parts]
+
+
+class DaskSource(Source):
+    can_change = True
+
+    def partitions(self, team: Team, workers: int) -> list[Delayed]:
+        features, sides = self.features, (self.target, self.weight)
+        own = [side for side in sides if side is not None and not isinstance(side, str)]
+        if not is_dask_array(features):
+            wanted = {
+                *(self.names or self.present or ()),
+                *(s for s in sides if isinstance(s, str)),
+            }
+            if len(wanted) < len(features.columns):
+                features = features[[name for name in features.columns if str(name) in wanted]]
+            if all(
+                _is_dask_frame(side) and side.npartitions == features.npartitions for side in own
+            ):
+                # One graph, so that a shuffle or a random step which X and y share runs once.
+                paired = features.map_partitions(
+                    Partition,
+                    *sides,
+                    meta=(None, object),
+                    align_dataframes=False,
+                    enforce_metadata=False,
+                )
+                with dask.config.set({"optimization.tune.active": False}):
+                    return list(paired.to_delayed())
+        cut = [_cut_like(side, features, team) for side in sides]
+        return [dask.delayed(Partition)(*row) for row in zip(_blocks(features), *cut, strict=False)]
+
+
+def is_dask_array(data: object) -> bool:
+    return dask.is_dask_collection(data) and hasattr(data, "chunks")
+
+
+def _is_dask_frame(data: object) -> bool:
+    return dask.is_dask_collection(data) and hasattr(data, "divisions")
+
+
+def _blocks(collection: Any) -> list[Delayed]:
+    # Not optimised, which could give X and y each their own run of a step that they share.
+    blocks = collection.to_delayed(optimize_graph=False)
+    return list(blocks.ravel() if is_dask_array(collection) else blocks)
+
+
+def _known_lengths(collection: Any) -> list[int] | None:
+    known = is_dask_array(collection) and not np.isnan(collection.shape[0])
+    return list(collection.chunks[0]) if known else None
+
+
+def _lengths(collection: Any, team: Team) -> list[int]:
+    measure = dask.delayed(len)
+    return _known_lengths(collection) or team.compute([*map(measure, _blocks(collection))])
+
+
+def _join(parts: list[Any]) -> Any:
+    if is_array(parts[0]):
+        return np.concatenate(parts)
+    from dask.dataframe.dispatch import concat
+
+    return concat(parts)
+
+
+def _cut_like(side: Any, features: Any, team: Team) -> list[Any]:
+    """The target or the weights in the same runs of rows as the features."""
+    if side is None or isinstance(side, str):
+        return [side] * int(features.npartitions)
+    lazy = dask.is_dask_collection(side)
+    both_known = _known_lengths(side) and _known_lengths(features)
+    if lazy and side.npartitions == features.npartitions and not both_known:
+        return _blocks(side)  # each pair's lengths are checked when it is read
+    wanted = _lengths(features, team)
+    held = _lengths(side, team) if lazy else [len(side)]
+    _require_same_length(sum(wanted), sum(held))
+    spans = list(pairwise(accumulate(wanted, initial=0)))
+    if not lazy:
+        return team.place([slice_rows(side, *span) for span in spans])
+    blocks = _blocks(side)
+    if held == wanted:
+        return blocks
+    firsts, cut = list(accumulate(held, initial=0)), dask.delayed(slice_rows)
+    joined = []
+    for start, stop in spans:
+        low = min(bisect_right(firsts, start), len(blocks)) - 1
+        overlapping = range(low, max(bisect_left(firsts, stop), low + 1))
+        parts = [
+            cut(blocks[at], max(start - firsts[at], 0), stop - firsts[at]) for at in overlapping
+        ]
+        joined.append(dask.delayed(_join)(parts))
+    return joined
+
+
+def _require_same_length(features: int, side: int) -> None:
+    if features != side:
+        raise ValueError(
+            f"Found inconsistent numbers of samples: X has {features} rows, but y or "
+            f"sample_weight has {side}"
+        )
+
+
+def is_path(data: object) -> bool:
+    paths = data if isinstance(data, list | tuple) and data else [data]
+    return all(isinstance(path, str | os.PathLike) for path in paths)
+
+
+def _in_memory(data: Any) -> Any:
+    """Polars as Arrow, lists as NumPy; frames and arrays as they are."""
+    if type(data).__module__.startswith("polars"):
+        data = (data.collect() if hasattr(data, "collect") else data).to_arrow()
+    if isinstance(data, pa.RecordBatch):
+        return pa.Table.from_batches([data])
+    if isinstance(data, pa.Table | pa.Array | pa.ChunkedArray | pd.DataFrame | pd.Series):
+        return data
+    if issparse(data) or type(data).__module__.startswith("cupyx.scipy.sparse"):
+        raise TypeError("Sparse input is not supported: pass dense data, such as X.toarray()")
+    if isinstance(data, np.ma.MaskedArray):
+        return data.astype(float if data.dtype.kind in "biuf" else object).filled(np.nan)
+    if isinstance(data, pd.Index | pd.api.extensions.ExtensionArray):
+        return pd.Series(data)
+    if is_on_gpu(data):
+        return data
+    array = np.asarray(data)
+    if array.dtype.kind == "U" and not isinstance(data, np.ndarray):
+        return np.asarray(data, object)  # NumPy would turn the list's numbers into text too
+    return pd.DataFrame(array) if array.dtype.names else array
+
+
+def _one_column(values: Any, name: str) -> Any:
+    if values is None or isinstance(values, str):
+        return values
+    values = values if dask.is_dask_collection(values) else _in_memory(values)
+    if isinstance(values, pa.Array | pa.ChunkedArray) or getattr(values, "ndim", 2) == 1:
+        return values
+    if len(values.shape) != 2 or values.shape[1] != 1:
+        raise ValueError(f"{name} should be a 1d array, but has shape {values.shape}")
+    from sklearn.exceptions import DataConversionWarning
+
+    message = f"A column-vector {name} was passed when a 1d array was expected."
+    warnings.warn(message, DataConversionWarning, stacklevel=2)
+    if isinstance(values, pa.Table):
+        return values.column(0)
+    return values.iloc[:, 0] if hasattr(values, "iloc") else values[:, 0]
+
+
+def _feature_names(
+    present: list[str], sides: list[Any], columns: Sequence[str] | None
+) -> list[str]:
+    reserved = [side for side in sides if isinstance(side, str)]
+    chosen = [str(name) for name in ([columns] if isinstance(columns, str) else columns or present)]
+    names = [name for name in chosen if name not in reserved]
+    require_columns([*reserved, *names], present)
+    return names
+
+
+def open_source(
+    data: Any, target: Any = None, weight: Any = None, columns: Sequence[str] | None = None
+) -> Source:
+    """Checks what can be known without reading rows."""
+    sides = [_one_column(target, "y"), _one_column(weight, "sample_weight")]
+    own = [side for side in sides if side is not None and not isinstance(side, str)]
+    present: list[str] | None
+    if is_path(data):
+        if own:
+            raise ValueError("With files, give the target and the weight as column names")
+        kind, data = ParquetSource, discover(data)
+        present = list(
+            dict.fromkeys(name for file in data for name in (*file.names, *file.constants))
+        )
+    else:
+        kind = DaskSource if dask.is_dask_collection(data) else Source
+        data = data if kind is DaskSource else _in_memory(data)
+        if getattr(data, "ndim", 2 if isinstance(data, pa.Table) else 1) != 2:
+            raise ValueError(
+                "Expected a 2D table of features. Reshape your data with X.reshape(-1, 1) if it "
+                "has one feature, or X.reshape(1, -1) if it is one row."
+            )
+        present = column_names(data) if hasattr(data, "columns") else None
+        if is_dask_array(data):
+            data = data.rechunk({1: -1}) if data.numblocks[1] > 1 else data
+    if kind is Source:
+        sides = [side.compute() if dask.is_dask_collection(side) else side for side in sides]
+        for side in sides:
+            if side is not None and not isinstance(side, str):
+                _require_same_length(len(data), len(side))
+    if present is None:
+        if columns is not None or len(own) < sum(side is not None for side in sides):
+            raise ValueError("An array has no column names: pass the target and weights as arrays")
+        source = kind(data, sides[0], sides[1], None, None, data.shape[1])
+    else:
+        names = _feature_names(present, sides, columns)
+        source = kind(data, sides[0], sides[1], tuple(names), tuple(present), len(names))
+    if source.width == 0:
+        shape = (len(data) if kind is Source else "n", 0)
+        raise ValueError(f"Found 0 feature(s) (shape={shape}) while a minimum of 1 is required.")
+    if source.width > MAX_FEATURES:
+        raise ValueError(f"The data has {source.width:,} features; the limit is {MAX_FEATURES:,}")
+    return source

@@ -1,0 +1,72 @@
+"""The CPU, and with it the interface of every device."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tallywood.kernels import cpu
+from tallywood.kernels.cpu.threads import THREADS
+from tallywood.kernels.records import Array
+
+Result = TypeVar("Result")
+
+
+def is_on_gpu(data: object) -> bool:
+    return type(data).__module__.partition(".")[0] in ("cupy", "cudf")
+
+
+def to_host(array: Array) -> np.ndarray:
+    return np.asarray(array.get() if is_on_gpu(array) else array)
+
+
+class Device:
+    name = "cpu"
+    is_gpu = False
+    xp: Any = np
+    kernels = cpu
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Every use of the device happens inside this."""
+        token = THREADS.set(self.threads)
+        try:
+            yield
+        finally:
+            THREADS.reset(token)
+
+    @contextmanager
+    def own_stream(self) -> Iterator[None]:
+        """Inside, work is ordered apart from other threads', and may be recorded."""
+        yield
+
+    def upload(self, array: Array) -> Array:
+        """The array on this device; itself if it is there already."""
+        return to_host(array)
+
+    def staging(self, size: int) -> tuple[np.ndarray, Array]:
+        """Bytes of host memory, as the host sees them and as the kernels do."""
+        memory = np.empty(size, np.uint8)
+        return memory, memory
+
+    def synchronize(self) -> None:
+        """Waits for the work issued so far."""
+
+    def release_cache(self) -> None:
+        """Hands freed memory back to the system."""
+
+    def recorded(self, work: Callable[[], Result]) -> Callable[[], Result]:
+        """A cheaper way to repeat work that allocates nothing and never waits for the device."""
+        return work
+
+    def free_bytes(self) -> int:
+        """How much of the device's own memory is free. The CPU has none but the host's."""
+        return 0
+
+    def identity(self) -> str:
+        """What tells this device from others on its machine."""
+        return self.name

@@ -1,0 +1,178 @@
+"""What all estimators share: input, prediction, and files."""
+
+import math
+import os
+from functools import partial
+from numbers import Integral, Real
+from typing import Any, ClassVar
+
+import dask
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils.validation import check_is_fitted
+
+from tallywood.cluster.worker import Placement
+from tallywood.config import Resources
+from tallywood.data.blocks import Block, Reading
+from tallywood.data.dataset import Dataset
+from tallywood.data.sources import is_path, open_source
+from tallywood.device import Device, is_on_gpu
+from tallywood.estimators.prediction import Model, Output, predict
+from tallywood.io import model_file
+from tallywood.io.model_file import Contents
+from tallywood.kernels.records import Array
+from tallywood.losses import likeliest, probabilities
+
+MACHINE_SETTINGS = ("device", "n_jobs", "verbosity")  # they do not shape the model
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+class Estimator(BaseEstimator):  # type: ignore[misc]
+    is_classifier: ClassVar[bool] = False
+    device: str | None
+    n_jobs: int | None
+    model_: Model
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "model_")
+
+    def _number(
+        self, name: str, default: Any, low: float, high: float = math.inf, *, whole: bool = False
+    ) -> Any:
+        """A checked parameter. None stands for its default."""
+        value = getattr(self, name)
+        if value is None:
+            return default
+        kind = Integral if whole else Real
+        if (
+            isinstance(value, bool)
+            or not isinstance(value, kind)
+            or not low <= value <= high
+            or abs(value) == math.inf
+        ):
+            span = f"from {low:g} to {high:g}" if high < math.inf else f"of at least {low:g}"
+            span = "that is finite" if low == -math.inf else span
+            raise ValueError(f"{name} must be a {'whole ' * whole}number {span}, not {value!r}")
+        return int(value) if whole else float(value)
+
+    def _threads(self) -> int | None:
+        threads: int | None = self._number("n_jobs", None, -math.inf, whole=True)
+        return threads
+
+    def _settings(self) -> dict[str, object]:
+        return {name: _plain(value) for name, value in self.get_params().items()}
+
+    def _dataset(self, X: Any, y: Any, sample_weight: Any) -> Dataset:
+        if not isinstance(X, Dataset):
+            X = Dataset(X, y, weight=sample_weight)
+        elif y is not None or sample_weight is not None:
+            raise ValueError(
+                "A Dataset brings its own target and weights: pass target= and weight= to it"
+            )
+        if X.source.target is None:
+            raise ValueError(
+                f"{type(self).__name__} requires y to be passed, but the target y is None"
+            )
+        assert isinstance(X, Dataset)
+        return X
+
+    def _adopt(self, model: Model) -> None:
+        self.model_, names = model, model.schema.names
+        self.n_features_in_ = model.schema.width
+        vars(self).pop("feature_names_in_", None)
+        if names is not None:
+            self.feature_names_in_ = np.array(names, object)
+
+    def _answer(self, X: Any, output: Output) -> Any:
+        source = X.source if isinstance(X, Dataset) else open_source(X)
+        reading = self.model_.schema.reading(source, type(self).__name__)
+        return predict(
+            source, reading, output, Placement(self.device, self._threads(), Resources.configured())
+        )
+
+    def _margins(self, X: Any) -> Any:
+        check_is_fitted(self)
+        columns = self.model_.schema.classes if self.model_.outputs > 1 else None
+        return self._answer(X, Output(partial(_margins_by_row, self.model_), columns))
+
+    def evaluate(
+        self, X: Any, y: Any = None, sample_weight: Any = None, *, metrics: Any = None
+    ) -> dict[str, float]:
+        """Metrics over all rows, by name, computed where the rows are."""
+        raise NotImplementedError
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one file, whole or not at all, that `tallywood.load` opens."""
+        check_is_fitted(self)
+        header, arrays = self._to_contents()
+        identity = {"estimator": type(self).__name__, "settings": self._settings()}
+        model_file.write(path, {**identity, **header}, arrays)
+
+    def _to_contents(self) -> Contents:
+        return self.model_.to_contents()
+
+    def _restore(self, contents: Contents) -> None:
+        raise NotImplementedError
+
+
+def _margins_by_row(model: Model, block: Block, reading: Reading, device: Device) -> Array:
+    margins = model.margins(block, reading, device)
+    return margins[0] if len(margins) == 1 else device.xp.ascontiguousarray(margins.T)
+
+
+def _probabilities(model: Model, block: Block, reading: Reading, device: Device) -> Array:
+    return device.xp.ascontiguousarray(
+        probabilities(model.margins(block, reading, device), device).T
+    )
+
+
+def _likeliest(model: Model, block: Block, reading: Reading, device: Device) -> Array:
+    return likeliest(model.margins(block, reading, device))
+
+
+def _stays_put(X: Any) -> bool:
+    """Whether these rows should be scored where they are, rather than gathered."""
+    return isinstance(X, Dataset) or dask.is_dask_collection(X) or is_on_gpu(X) or is_path(X)
+
+
+class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
+    is_classifier = True
+
+    def _adopt(self, model: Model) -> None:
+        super()._adopt(model)
+        self.classes_ = model.schema.class_array()
+        self.n_classes_ = len(self.classes_)
+
+    def predict(self, X: Any, output_margin: bool = False) -> Any:
+        """The likeliest class of each row or, with `output_margin`, its raw scores."""
+        check_is_fitted(self)
+        if output_margin:
+            return self._margins(X)
+        return self._answer(X, Output(partial(_likeliest, self.model_), labels=self.classes_))
+
+    def predict_proba(self, X: Any) -> Any:
+        """A column for each class, in the order of `classes_`."""
+        check_is_fitted(self)
+        return self._answer(X, Output(partial(_probabilities, self.model_), tuple(self.classes_)))
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """Accuracy."""
+        if _stays_put(X) or isinstance(y, str):
+            return 1.0 - self.evaluate(X, y, sample_weight, metrics="error")["error"]
+        return float(super().score(X, y, sample_weight))
+
+
+class Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
+    def predict(self, X: Any, output_margin: bool = False) -> Any:
+        return self._margins(X)
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """R squared."""
+        if _stays_put(X) or isinstance(y, str):
+            return self.evaluate(X, y, sample_weight, metrics="r2")["r2"]
+        return float(super().score(X, y, sample_weight))

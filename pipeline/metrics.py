@@ -1,0 +1,117 @@
+"""Metrics over all workers' rows. Every rank gets the same float, for any partitioning."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tallywood.auc import area_under_curve
+from tallywood.cluster.collective import Collective
+from tallywood.data.pages import SCORED, Page, Pages, State, outputs
+from tallywood.exact import exact_mean, target_term, terms
+from tallywood.kernels.records import GradientFormula, RowLoss
+from tallywood.losses import likeliest
+
+SCORING_ROW_BYTES = 48  # the most temporary memory that a metric takes for a page
+
+
+def _squared(margin: float, target: float, parameter: float) -> tuple[float, float]:
+    return (margin - target) * (margin - target), 1.0
+
+
+def _spread(margin: float, target: float, mean: float) -> tuple[float, float]:
+    return (target - mean) * (target - mean), 1.0
+
+
+def _absolute(margin: float, target: float, parameter: float) -> tuple[float, float]:
+    return abs(margin - target), 1.0
+
+
+def _log_loss(margin: float, target: float, parameter: float) -> tuple[float, float]:
+    return max(margin, 0.0) - margin * target + math.log1p(math.exp(-abs(margin))), 1.0
+
+
+def _negated(log_probability: float, target: float, parameter: float) -> tuple[float, float]:
+    return -log_probability, 1.0
+
+
+def _wrong(guess: float, target: float, parameter: float) -> tuple[float, float]:
+    return 0.0 if guess == target else 1.0, 1.0
+
+
+def _mean(
+    formula: GradientFormula, pages: Pages, collective: Collective, parameter: float = 0.0
+) -> float:
+    def rows(page: Page) -> RowLoss:
+        return terms(formula, page.margin[0], page.target, page.weight, parameter=parameter)
+
+    return exact_mean(map(rows, pages.scan(*SCORED)), collective)
+
+
+def _rmse(pages: Pages, collective: Collective) -> float:
+    return math.sqrt(_mean(_squared, pages, collective))
+
+
+def _mae(pages: Pages, collective: Collective) -> float:
+    return _mean(_absolute, pages, collective)
+
+
+def _r2(pages: Pages, collective: Collective) -> float:
+    variance = _mean(_spread, pages, collective, _mean(target_term, pages, collective))
+    error = _mean(_squared, pages, collective)
+    return 1.0 - error / variance if variance else float(error == 0)
+
+
+def _cross_entropy(pages: Pages, collective: Collective) -> float:
+    if outputs(pages) == 1:
+        return _mean(_log_loss, pages, collective)
+    device = collective.device
+
+    def of_true_class(page: Page) -> RowLoss:
+        offset, rows = device.xp.empty(len(page.target)), device.xp.arange(len(page.target))
+        device.kernels.log_sum_exp(page.margin, offset)
+        chosen = page.margin[page.target.astype(np.int64), rows]
+        return terms(_negated, chosen, page.target, page.weight)._replace(offset=offset)
+
+    return exact_mean(map(of_true_class, pages.scan(*SCORED)), collective)
+
+
+def _error(pages: Pages, collective: Collective) -> float:
+    def rows(page: Page) -> RowLoss:
+        return terms(_wrong, likeliest(page.margin).astype(float), page.target, page.weight)
+
+    return exact_mean(map(rows, pages.scan(*SCORED)), collective)
+
+
+@dataclass(frozen=True)
+class Metric:
+    compute: Callable[[Pages, Collective], float]
+    for_classes: bool
+    maximize: bool = False
+
+
+METRICS = {
+    "rmse": Metric(_rmse, for_classes=False),
+    "mae": Metric(_mae, for_classes=False),
+    "r2": Metric(_r2, for_classes=False, maximize=True),
+    "logloss": Metric(_cross_entropy, for_classes=True),
+    "mlogloss": Metric(_cross_entropy, for_classes=True),
+    "error": Metric(_error, for_classes=True),
+    "merror": Metric(_error, for_classes=True),
+    "auc": Metric(area_under_curve, for_classes=True, maximize=True),
+}
+
+
+def metric_names(chosen: object, default: str, *, classes: bool) -> tuple[str, ...]:
+    names = tuple(chosen) if isinstance(chosen, list | tuple) else (chosen or default,)
+    allowed = [name for name, metric in METRICS.items() if metric.for_classes == classes]
+    if not names or any(name not in allowed for name in names):
+        raise ValueError(f"eval_metric must be one or more of {', '.join(allowed)}, not {chosen!r}")
+    return names
+
+
+def scoring_state(names: Sequence[str], outputs: int) -> dict[str, State]:
+    """What pages need for these metrics."""
+    ranks = {"outranked": State((-1,), np.int64)} if "auc" in names else {}
+    return {"margin": State((outputs, -1), np.float64), **ranks}

@@ -1,0 +1,54 @@
+"""The grower that `tallywood.debug` selects: it checks every step against the rows themselves."""
+
+import numpy as np
+
+from tallywood.data.pages import Page
+from tallywood.device import to_host
+from tallywood.kernels import cpu
+from tallywood.kernels.records import LOW_BITS, Array, Lists, Step
+from tallywood.trees.grower import Grower
+
+
+def whole_gradients(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """int64[rows, 2], from the two words of each."""
+    whole, flagged = low.astype(np.int64), low[:, 1] < 0
+    whole[flagged] += (high[flagged].astype(np.int64) << LOW_BITS) + np.array([0, 2**31])
+    return whole
+
+
+class CheckedGrower(Grower):
+    def tally(self, page: Page, lists: Lists | None, fresh: Array) -> None:
+        expected = to_host(fresh).copy()
+        super().tally(page, lists, fresh)
+        if self.device.is_gpu:
+            inputs = (to_host(a.copy()) for a in (page.codes, self.features, page.low, page.high))
+            codes, features, low, high = inputs
+            listed = None if lists is None else Lists(*map(to_host, lists))
+            cpu.histogram(codes, features, low, high, listed, expected)
+            if not np.array_equal(expected, to_host(fresh)):
+                raise AssertionError(f"The GPU's histogram of page {page.index} is not the CPU's")
+
+    def search(self, step: Step) -> None:
+        super().search(step)
+        count = 2 * len(step.pairs) if step.first_child else 1
+        nodes = self.read(step.first_child, count)
+        splits = nodes["feature"] >= 0
+        sums = np.zeros((count, 2, 2), np.int64)
+        for page in self.pages.scan("codes", "at", "low", "high"):
+            codes, at, low, high = (
+                to_host(a.copy()) for a in (page.codes, page.at, page.low, page.high)
+            )
+            node = at.astype(np.int64) - step.first_child
+            rows = np.flatnonzero((node >= 0) & splits[node.clip(0)])
+            node = node[rows]
+            code = codes[rows, nodes["feature"][node]]
+            right = 1 - (nodes["mask"][node, code >> 5] >> (code & 31) & 1)
+            np.add.at(sums, (node, right), whole_gradients(low, high)[rows])
+        sums = self.collective.gather(sums).sum(axis=0)
+        left = np.column_stack([nodes["left_g"], nodes["left_h"]])
+        recorded = np.stack([left, np.column_stack([nodes["g"], nodes["h"]]) - left], axis=1)
+        if (wrong := np.flatnonzero(splits & (sums != recorded).any(axis=(1, 2)))).size:
+            raise AssertionError(
+                f"Node {step.first_child + wrong[0]} records the sums {recorded[wrong[0]].tolist()} "
+                f"for its children, but their rows add up to {sums[wrong[0]].tolist()}"
+            )

@@ -1,0 +1,63 @@
+"""Trees together with the bins that they split on."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tallywood.data.binned import Binner
+from tallywood.data.blocks import Block, Reading
+from tallywood.data.schema import Binning, Schema
+from tallywood.device import Device
+from tallywood.io.model_file import Contents
+from tallywood.kernels.records import Array, Trees
+from tallywood.trees.ensemble import Ensemble
+
+
+@dataclass(eq=False)
+class TreeModel:
+    binning: Binning
+    ensemble: Ensemble
+    _packed: dict[str, Trees] = field(default_factory=dict, repr=False)
+
+    def __post_init__(self) -> None:
+        self._binner = Binner(self.binning)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TreeModel, (self.binning, self.ensemble)
+
+    @property
+    def schema(self) -> Schema:
+        return self.binning.schema
+
+    @property
+    def outputs(self) -> int:
+        return len(self.ensemble.base)
+
+    def fill_margins(self, codes: Array, margins: Array, device: Device) -> None:
+        if device.name not in self._packed:
+            self._packed[device.name] = self.ensemble.packed(self.binning, device)
+        margins[...] = device.upload(self.ensemble.base)[:, None]
+        if self.ensemble.rounds:
+            device.kernels.predict(codes, self._packed[device.name], margins)
+
+    def margins(self, block: Block, reading: Reading, device: Device) -> Array:
+        """float64[outputs, rows]."""
+        margins = device.xp.empty((self.outputs, block.rows))
+        self.fill_margins(self._binner.codes(block, reading, device), margins, device)
+        return margins
+
+    def importances(self) -> np.ndarray:
+        """Each feature's share of the total gain."""
+        splits = self.ensemble.nodes[self.ensemble.nodes["feature"] >= 0]
+        gains = np.bincount(splits["feature"], splits["gain"], self.schema.width)
+        return np.asarray(gains / (gains.sum() or 1.0))
+
+    def to_contents(self) -> Contents:
+        header, arrays = self.binning.to_contents()
+        return Contents(header, arrays | self.ensemble.to_arrays())
+
+    @classmethod
+    def from_contents(cls, contents: Contents) -> "TreeModel":
+        binning = Binning.from_contents(contents)
+        return cls(binning, Ensemble.from_arrays(contents.arrays, binning.schema.width))
