@@ -1,4 +1,6 @@
 // Gradients as fixed-point integers. Compiled for each loss (`formula`) and TARGET type.
+// VARIANTS TARGET=float,double
+// VARIANTS formula=tallywood.losses:_squared_error,tallywood.losses:_logistic,tallywood.losses:_softmax
 struct RowGradient { double g, h, factor; int repeats; };
 
 #define LOSS_PARAMETERS double parameter, double smallest, const double* __restrict__ margin, \

@@ -1,5 +1,6 @@
 // Sums finished trees over binned rows. A thread takes one row down four trees abreast.
 // With STAGED, its codes lie in shared memory as [word][thread], where lanes never share a bank.
+// VARIANTS STAGED=0,1 CATEGORIES=0,1
 constexpr int THREADS = 256, ABREAST = 4;
 
 KERNEL __launch_bounds__(THREADS) predict(

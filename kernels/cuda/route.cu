@@ -1,4 +1,5 @@
 // Sends rows down a growing tree. Compiled for each type ID of the rows' node numbers.
+// VARIANTS ID=u8,u16,int ROUTE_BLOCKS=2 FEW_PAIRS=4
 constexpr int THREADS = 512, UNROLL = 8, TILE = THREADS * UNROLL;
 
 // Eleven words: an odd stride spreads the rules over the banks.

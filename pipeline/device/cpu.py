@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any, TypeVar
 
 import numpy as np
@@ -29,6 +30,10 @@ class Device:
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
+
+    def primitives(self, file: str) -> Any:
+        """This device's twin of a kernel file that `kernels` does not load up front."""
+        return import_module(f"{self.kernels.__name__}.{file}")
 
     @contextmanager
     def active(self) -> Iterator[None]:
