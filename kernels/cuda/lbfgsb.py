@@ -1,0 +1,142 @@
+from typing import Any
+
+import cupy as cp
+import numpy as np
+
+from tallywood.kernels.cuda.launch import C_TYPES, ceil_div, kernel, resident_blocks
+from tallywood.kernels.lbfgsb import FORMULAS, MAXIMA, Direction, Path, Survey, Vectors
+from tallywood.kernels.records import Array
+
+_KERNELS = ("fold", "survey", "select_near", "merge", "walk_path", "regroup", "aim", "advance")
+_THREADS, _SURVEY_TILE, _REGROUP_TILE = 256, 512, 1024
+_WALK_HEADER = 5  # the words of a `Walk`
+_STAGED_WORDS = 2048
+_MOST_SPANS = 1024
+_MOST_PARTIAL_WORDS = 2**20
+
+
+def _pinned(words: int) -> np.ndarray:
+    return np.frombuffer(cp.cuda.alloc_pinned_memory(8 * words), np.float64, words)
+
+
+class Passes(Vectors):
+    """Runs on the current stream. Results of the history's size come back in pinned memory."""
+
+    def __init__(self, start: Array, lower: Array, upper: Array, corrections: int) -> None:
+        super().__init__(cp, start, lower, upper, corrections)
+        defines = {formula.__name__: formula for formula in FORMULAS}
+        real = C_TYPES[start.dtype.char]
+        self._kernels = {name: kernel("lbfgsb", name, REAL=real, **defines) for name in _KERNELS}
+        self._survey_threads = 32 * min(max(corrections + 1, 8), 16)
+        self._resident = {
+            name: resident_blocks(function, self._survey_threads if name == "survey" else _THREADS)
+            for name, function in self._kernels.items()
+        }
+        words = (2 * corrections + 4) ** 2  # no message or block's result is longer
+        self._partial = cp.empty(max(8 * words, min(start.nbytes // 16, _MOST_PARTIAL_WORDS)))
+        self._results, self._outbox, self._message = _pinned(words), _pinned(words), cp.empty(words)
+        self._results_address = self._results.ctypes.data
+        fixed = [array.data.ptr for array in (lower, upper, self.free, self.history, self._partial)]
+        sizes = [self.size, self.history.shape[2], len(self.history)]
+        masks = [-int(len(end) > 1) for end in (lower, upper)]
+        self._fields = np.array([0] * 6 + fixed + sizes + masks, np.int64)
+        self._struct = self._fields.view(f"V{self._fields.nbytes}")
+
+    def _state(self) -> np.ndarray:
+        points = self.x, self.gradient, self.trial, self.trial_gradient
+        self._fields[:6] = [*(point.data.ptr for point in points), self.oldest, self.pairs]
+        return self._struct
+
+    def _blocks(self, name: str, items: int, tile: int, results: int = 1) -> int:
+        return min(ceil_div(items, tile), self._resident[name], len(self._partial) // results)
+
+    def _run(self, name: str, blocks: int, *arguments: Any, shared: int = 0) -> None:
+        self._kernels[name]((blocks,), (_THREADS,), arguments, shared_mem=shared)
+
+    def _send(self, words: int) -> None:
+        self._message[:words].set(self._outbox[:words], cp.cuda.get_current_stream())
+
+    def _receive(self, source: Array, blocks: int, results: int, maxima: int) -> np.ndarray:
+        """Combines the blocks' results, and waits for them."""
+        self._kernels["fold"]((results,), (32,), (source, blocks, maxima, self._results_address))
+        cp.cuda.get_current_stream().synchronize()
+        return self._results[:results].copy()
+
+    def survey(self, gradient: Array, step: float) -> Survey:
+        results, threads = 6 + 8 * (self.pairs + 1), self._survey_threads
+        blocks = self._blocks("survey", self.size, _SURVEY_TILE, results)
+        grid = blocks, ceil_div(self.pairs + 1, threads // 32)
+        self._kernels["survey"](grid, (threads,), (self._state(), gradient, step))
+        sums = self._receive(self._partial, blocks, results, MAXIMA)
+        return Survey._make([*sums[:6].tolist(), sums[6:].reshape(-1, 2, 4)])
+
+    def _walk_results(self) -> np.ndarray:
+        self._message[:2].get(out=self._results[:2])
+        return self._results
+
+    def _sort(self, count: int) -> tuple[int, int]:
+        """Sorts the breakpoints in the trial vectors. Returns where the times and indices are."""
+        row_bytes = self.history.strides[1]
+        spare = self.history.data.ptr + 2 * self.spare * row_bytes
+        lists, other = (
+            (self.trial.data.ptr, self.trial_gradient.data.ptr),
+            (spare, spare + row_bytes),
+        )
+        width, ways = 1, 512
+        while width < count:
+            blocks = self._blocks("merge", count, _THREADS)
+            self._run("merge", blocks, count, width, ways, *lists, *other)
+            lists, other, width, ways = other, lists, width * ways, 8
+        return lists
+
+    def walk(self, path: Path, horizon: float) -> float:
+        state, rows = self._state(), 2 * self.pairs
+        words = _WALK_HEADER + rows + rows * rows
+        parts = (0.0, np.inf, *path[:3]), path.descent, path.inverse.ravel()
+        np.concatenate(parts, out=self._outbox[:words])
+        self._send(words)
+        blocks, lists = (
+            self._blocks("select_near", self.size, _THREADS),
+            (self.trial, self.trial_gradient),
+        )
+        self._run("select_near", blocks, state, horizon, self._message, *lists)
+        count = int(self._walk_results().view(np.int64)[0])
+        spans = min(_MOST_SPANS, len(self._partial) // (2 * rows + 1))
+        span = 32 * ceil_div(count, 32 * spans)
+        arguments = state, self._message, *self._sort(count), count, span
+        for searching in range(2):
+            if blocks := ceil_div(count, span) - 1 + searching:
+                self._kernels["walk_path"](
+                    (blocks,), (32,), (*arguments, searching), shared_mem=8 * (2 * rows + 1)
+                )
+        return float(self._walk_results()[1])
+
+    def regroup(self, cauchy_time: float) -> np.ndarray:
+        rows = 2 * self.pairs
+        results, batch = (rows + 2) * rows, ceil_div(_STAGED_WORDS, rows + 3)
+        blocks = self._blocks("regroup", self.size, _REGROUP_TILE, max(results, 1))
+        self._run(
+            "regroup", blocks, self._state(), cauchy_time, batch, shared=8 * batch * (rows + 3)
+        )
+        sums = self._receive(self._partial, blocks, results, 0) if rows else np.empty(0)
+        return sums.reshape(rows + 2, rows)
+
+    def aim(
+        self, weights: np.ndarray, theta: float, cauchy_time: float, fraction: float
+    ) -> tuple[Array, Direction]:
+        if self.pairs:
+            self._outbox[: len(weights)] = weights
+            self._send(len(weights))
+        blocks, copy = (
+            self._blocks("aim", self.size, _THREADS, 5),
+            cp.empty(self.size, self.x.dtype),
+        )
+        self._run("aim", blocks, self._state(), copy, self._message, theta, cauchy_time, fraction)
+        return copy, Direction._make(self._receive(self._partial, blocks, 5, MAXIMA).tolist())
+
+    def advance(self, step: float) -> Array:
+        copy = cp.empty(self.size, self.x.dtype)
+        self._run(
+            "advance", self._blocks("advance", self.size, _THREADS), self._state(), copy, step
+        )
+        return copy

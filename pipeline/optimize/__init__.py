@@ -1,0 +1,1 @@
+"""L-BFGS-B, and the linear models that are fitted with it."""
