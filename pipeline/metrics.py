@@ -11,7 +11,7 @@ from tallywood.cluster.collective import Collective
 from tallywood.data.pages import SCORED, Page, Pages, State, outputs
 from tallywood.exact import exact_mean, target_term, terms
 from tallywood.kernels.records import GradientFormula, RowLoss
-from tallywood.losses import likeliest
+from tallywood.losses import Loss, likeliest, log_loss
 
 SCORING_ROW_BYTES = 48  # the most temporary memory that a metric takes for a page
 
@@ -26,10 +26,6 @@ def _spread(margin: float, target: float, mean: float) -> tuple[float, float]:
 
 def _absolute(margin: float, target: float, parameter: float) -> tuple[float, float]:
     return abs(margin - target), 1.0
-
-
-def _log_loss(margin: float, target: float, parameter: float) -> tuple[float, float]:
-    return max(margin, 0.0) - margin * target + math.log1p(math.exp(-abs(margin))), 1.0
 
 
 def _negated(log_probability: float, target: float, parameter: float) -> tuple[float, float]:
@@ -65,7 +61,7 @@ def _r2(pages: Pages, collective: Collective) -> float:
 
 def _cross_entropy(pages: Pages, collective: Collective) -> float:
     if outputs(pages) == 1:
-        return _mean(_log_loss, pages, collective)
+        return _mean(log_loss, pages, collective)
     device = collective.device
 
     def of_true_class(page: Page) -> RowLoss:
@@ -82,6 +78,25 @@ def _error(pages: Pages, collective: Collective) -> float:
         return terms(_wrong, likeliest(page.margin).astype(float), page.target, page.weight)
 
     return exact_mean(map(rows, pages.scan(*SCORED)), collective)
+
+
+def _deviance(loss: Loss, pages: Pages, collective: Collective) -> float:
+    return 2.0 * _mean(loss.value, pages, collective, loss.parameter)
+
+
+def _d2(loss: Loss, pages: Pages, collective: Collective) -> float:
+    margin = loss.link(_mean(target_term, pages, collective))
+
+    def of_the_mean(page: Page) -> RowLoss:
+        margins = collective.device.xp.full(page.rows, margin)
+        return terms(loss.value, margins, page.target, page.weight, parameter=loss.parameter)
+
+    whole = 2.0 * exact_mean(map(of_the_mean, pages.scan(*SCORED)), collective)
+    left = _deviance(loss, pages, collective)
+    return 1.0 - left / whole if whole > 0 else float(left == 0)
+
+
+DEVIANCES = {"deviance": _deviance, "d2": _d2}  # of a regressor's own loss, from its margins
 
 
 @dataclass(frozen=True)
@@ -103,9 +118,12 @@ METRICS = {
 }
 
 
-def metric_names(chosen: object, default: str, *, classes: bool) -> tuple[str, ...]:
+def metric_names(
+    chosen: object, default: str, *, classes: bool, extra: Sequence[str] = ()
+) -> tuple[str, ...]:
     names = tuple(chosen) if isinstance(chosen, list | tuple) else (chosen or default,)
     allowed = [name for name, metric in METRICS.items() if metric.for_classes == classes]
+    allowed += extra
     if not names or any(name not in allowed for name in names):
         raise ValueError(f"eval_metric must be one or more of {', '.join(allowed)}, not {chosen!r}")
     return names

@@ -1,20 +1,17 @@
 """A Dataset as pages of byte codes, for trees."""
 
-from contextlib import suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import Any
 
 from tallywood.cluster.team import Team
-from tallywood.cluster.worker import WorkerLost
 from tallywood.data.blocks import Block, Reading
 from tallywood.data.dataset import Dataset
-from tallywood.data.discovery import discover, require_rows
-from tallywood.data.fingerprint import DataChanged
-from tallywood.data.schema import Binning, UnknownClass
-from tallywood.data.sources import DaskSource
+from tallywood.data.discovery import discover
+from tallywood.data.ingest import Ask, ingest, learn_and_ingest
+from tallywood.data.schema import Binning
 from tallywood.data.store import Arrays, Recipe
-from tallywood.data.survey import Findings, Questions, survey
+from tallywood.data.survey import Findings
 from tallywood.data.table import Partitions, Table
 from tallywood.device import Device
 from tallywood.kernels.records import Array, Edges, row_bytes
@@ -45,41 +42,10 @@ class Binner:
         return Binner, (self.binning,)
 
 
-def _ingest(
-    partitions: Partitions, reading: Reading, binning: Binning, team: Team, verify: bool
-) -> Table:
+def _recipe(reading: Reading, binning: Binning, verify: bool) -> Recipe:
     schema = binning.schema
     size = row_bytes(schema.width) + _STATE_BYTES + 8 * len(schema.classes or ())
-    table = Table(partitions, Recipe(reading, Binner(binning), size, verify))
-    team.persevere(lambda: table.shares(team), table.progress)
-    require_rows(table.fingerprint.rows, partitions.source.weight is not None)
-    return table
-
-
-def _learn(
-    partitions: Partitions, reading: Reading, max_bin: int, team: Team, verify: bool
-) -> tuple[Binning, Table]:
-    def attempt(questions: Questions) -> Findings:
-        try:
-            return survey(partitions.tasks(team), questions, team)
-        except WorkerLost:
-            partitions.release()
-            raise
-
-    def ask(questions: Questions) -> Findings:
-        return team.persevere(lambda: attempt(questions), lambda: None)
-
-    can_change = partitions.source.can_change
-    binning, found = discover(ask, reading, max_bin, can_change)
-    require_rows(found.rows, partitions.source.weight is not None)
-    assert binning is not None
-    try:
-        table = _ingest(partitions, reading, binning, team, verify)
-    except UnknownClass as error:
-        raise DataChanged from error
-    if can_change and table.fingerprint[:2] != found.prints[:2]:
-        raise DataChanged
-    return binning, table
+    return Recipe(reading, Binner(binning), size, verify)
 
 
 def training_table(
@@ -90,18 +56,12 @@ def training_table(
     reading = source.reading(source.names, missing, classes=classes)
     verify = verify or source.can_change
 
-    def prepare() -> tuple[Binning, Table]:
-        partitions = Partitions(source, team)
-        if isinstance(source, DaskSource):
-            with suppress(DataChanged):
-                return _learn(partitions, reading, max_bin, team, verify)
-            partitions.keep(team)
-        try:
-            return _learn(partitions, reading, max_bin, team, verify)
-        except DataChanged as error:
-            raise DataChanged("The data changed while it was being read. Fit again.") from error
+    def learn(ask: Ask) -> tuple[Binning, Recipe, Findings]:
+        binning, found = discover(ask, reading, max_bin, source.can_change)
+        return binning, _recipe(reading, binning, verify), found
 
-    return data.cached(team, ("binned", max_bin, repr(missing), classes, verify), prepare)
+    key = "binned", max_bin, repr(missing), classes, verify
+    return data.cached(team, key, lambda: learn_and_ingest(source, team, learn))
 
 
 def validation_table(
@@ -113,6 +73,6 @@ def validation_table(
     digest = sha256(repr(header).encode() + b"".join(a.tobytes() for a in arrays.values())).digest()
 
     def prepare() -> tuple[None, Table]:
-        return None, _ingest(Partitions(data.source, team), reading, binning, team, verify)
+        return None, ingest(Partitions(data.source, team), _recipe(reading, binning, verify), team)
 
     return data.cached(team, ("validation", digest, verify), prepare)[1]

@@ -20,6 +20,7 @@ from tallywood.data.columns import (
     label_type,
     look_up,
 )
+from tallywood.data.sparse import SparseRows, is_sparse, row_count
 from tallywood.device import Device, is_on_gpu
 from tallywood.io.parquet import ParquetPart
 from tallywood.kernels.records import Array
@@ -29,11 +30,12 @@ LARGEST_VALUE = 1e150  # of a target or weight: squares and products must stay f
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Partition:
-    """Raw rows. The target and the weight are columns of their own, or names in `features`."""
+    """Raw rows. The other three are columns of their own, or names in `features`."""
 
     features: Any  # a frame, a 2-D array or a ParquetPart
     target: Any = None
     weight: Any = None
+    base_margin: Any = None
 
 
 @dataclass(frozen=True)
@@ -53,10 +55,11 @@ class Reading:
 
 class Block(NamedTuple):
     rows: int
-    groups: list[Array | Text]  # features side by side: 2-D numbers, or one text column
+    groups: list[Array | Text]  # 2-D numbers and text columns side by side, or one SparseRows
     target: Array | Text | None  # float64, or labels
     weight: Array | None  # float64, above zero
     label_type: str | None = None  # the NumPy type that the target's labels came in
+    base_margin: Array | None = None  # float64[rows, outputs]
 
 
 def column_names(frame: Any) -> list[str]:
@@ -79,7 +82,7 @@ def require_columns(wanted: Sequence[str], present: Sequence[str]) -> None:
 
 
 def slice_rows(data: Any, start: int, stop: int) -> Any:
-    if data is None or isinstance(data, str) or (start == 0 and stop >= len(data)):
+    if data is None or isinstance(data, str) or (start == 0 and stop >= row_count(data)):
         return data
     return data.iloc[start:stop] if hasattr(data, "iloc") else data[start:stop]
 
@@ -104,30 +107,38 @@ def _pieces(
     partition: Partition, reading: Reading, device: Device, size: int
 ) -> Iterator[Partition]:
     features, target, weight = partition.features, partition.target, partition.weight
-    for name, values in ((reading.target_name, target), (reading.weight_name, weight)):
-        if values is not None and not isinstance(values, str) and len(values) != len(features):
+    sides = target, weight, partition.base_margin
+    names = reading.target_name, reading.weight_name, "base_margin"
+    for name, values in zip(names, sides, strict=True):
+        own = values is not None and not isinstance(values, str)
+        if own and len(values) != (rows := row_count(features)):
             raise ValueError(
-                f"X and {name} are cut at different rows: a partition has {len(features)} rows of "
-                f"X and {len(values)} of {name}. Take both from one frame, or repartition them alike."
+                f"X and {name} are cut at different rows: a partition has {rows} rows of "
+                f"X and {len(values)} of {name}. Take both from one frame, or repartition "
+                "them alike."
             )
     # A float array that is on the device already is read in place, so only its codes take room.
     in_place = is_array(features) and is_on_gpu(features) == device.is_gpu
     cell_bytes = 2 if in_place and features.dtype.char in "fd" and np.isnan(reading.missing) else 8
-    step = max(1, size // (cell_bytes * reading.width + 48))
+    feature_bytes = cell_bytes * reading.width
+    if is_sparse(features):
+        features = features.tocsr()
+        feature_bytes = 32 * features.nnz // max(features.shape[0], 1)
+    step = max(1, size // (feature_bytes + 48))
     if isinstance(features, ParquetPart):
-        extra = [name for name in (target, weight) if name is not None]
+        extra = [name for name in sides if name is not None]
         columns = list(dict.fromkeys([*(reading.names or features.names), *extra]))
         for frame in features.read(columns, step, device.is_gpu):
-            yield Partition(frame, target, weight)
+            yield Partition(frame, *sides)
             del frame
         return
-    for start in range(0, len(features), step):
-        yield Partition(
-            *(slice_rows(data, start, start + step) for data in (features, target, weight))
-        )
+    for start in range(0, row_count(features), step):
+        yield Partition(*(slice_rows(data, start, start + step) for data in (features, *sides)))
 
 
 def _feature_groups(features: Any, reading: Reading, device: Device) -> list[Array | Text]:
+    if is_sparse(features):
+        return [SparseRows.of(features, device)]
     if is_array(features) and features.dtype.kind not in "OSUT":
         return [blank_value(as_numbers(features, device), reading.missing, device)]
     raw = list(features.T) if is_array(features) else _raw_columns(features, reading.names)
@@ -184,13 +195,36 @@ def _checked_labels(column: Array | Text, name: str, device: Device) -> Text:
     return text
 
 
-def _keep(column: Array | Text, rows: Array) -> Array | Text:
+def _base_margin(piece: Partition, device: Device) -> Array:
+    raw = _side_column(piece, piece.base_margin)
+    columns = (
+        [raw]
+        if getattr(raw, "ndim", 1) == 1
+        else list(raw.T)
+        if is_array(raw)
+        else _raw_columns(raw, None)
+    )
+    return device.xp.stack(
+        [_as_floats(column, "base_margin", device) for column in columns], axis=1
+    )
+
+
+def _as_floats(values: Any, name: str, device: Device) -> Array:
+    column = as_column(values, name, device)
+    is_text = isinstance(column, Text)
+    return text_as_numbers(column, name, device) if is_text else as_floats(column, device)
+
+
+def _keep(column: Array | Text | None, rows: Array, device: Device) -> Array | Text:
+    if column is None or isinstance(column, SparseRows):
+        return column and column.take(rows, device)
     return Text(column.codes[rows], column.labels) if isinstance(column, Text) else column[rows]
 
 
 def _block(piece: Partition, reading: Reading, device: Device) -> Block:
     groups = _feature_groups(piece.features, reading, device)
-    rows, target, weight, kind = len(piece.features), None, None, None
+    rows, target, weight, kind = row_count(piece.features), None, None, None
+    margin = None if piece.base_margin is None else _base_margin(piece, device)
     target_name = f"The target {reading.target_name!r}"
     if piece.target is not None:
         raw = _side_column(piece, piece.target)
@@ -203,14 +237,17 @@ def _block(piece: Partition, reading: Reading, device: Device) -> Block:
             raise ValueError(f"{name} has negative values, such as {least:g}")
         if least == 0:  # a row of no weight is not there at all
             kept = device.xp.flatnonzero(weight)
-            groups = [_keep(group, kept) for group in groups]
-            rows, target, weight = len(kept), _keep(target, kept), weight[kept]
+            groups = [_keep(group, kept, device) for group in groups]
+            rows, target, weight = len(kept), _keep(target, kept, device), weight[kept]
+            margin = _keep(margin, kept, device)
     if target is not None and rows:
         if reading.classes:
             target = _checked_labels(target, target_name, device)
         else:
             target, _ = _checked_numbers(target, target_name, device)
-    return Block(rows, groups, target, weight, kind)
+    if margin is not None and rows:
+        _checked_numbers(margin, "base_margin", device)
+    return Block(rows, groups, target, weight, kind, margin)
 
 
 def read_blocks(

@@ -24,11 +24,11 @@ class Tally(NamedTuple):
 
 
 def _trimmed(
-    labels: Sequence[Label] | pa.Array, weights: np.ndarray
+    labels: Sequence[Label] | pa.Array, weights: np.ndarray, capacity: int
 ) -> tuple[dict[Label, int], bool]:
-    exact = np.count_nonzero(weights) <= CAPACITY
+    exact = np.count_nonzero(weights) <= capacity
     if not exact:
-        weights = weights - np.partition(weights, -CAPACITY - 1)[-CAPACITY - 1]
+        weights = weights - np.partition(weights, -capacity - 1)[-capacity - 1]
     kept = np.flatnonzero(weights > 0)
     values = (
         labels.take(kept).to_pylist()
@@ -51,7 +51,11 @@ def positions_in(known: Sequence[Label], labels: pa.Array) -> np.ndarray:
 
 
 def tally_text(
-    text: Text, units: Array | None, only: Sequence[Label] | None, device: Device
+    text: Text,
+    units: Array | None,
+    only: Sequence[Label] | None,
+    device: Device,
+    capacity: int = CAPACITY,
 ) -> Tally:
     """With `only`, counts just those labels, so that the counts stay exact."""
     count = len(text.labels)
@@ -62,15 +66,17 @@ def tally_text(
     total = int(weights.sum())
     if only is not None:
         weights = weights * ~np.isnan(positions_in(only, text.labels))
-    kept, exact = _trimmed(text.labels, weights)
+    kept, exact = _trimmed(text.labels, weights, capacity)
     return Tally(kept, total, exact)
 
 
-def merge_tallies(first: Tally | None, second: Tally | None) -> Tally | None:
+def merge_tallies(
+    first: Tally | None, second: Tally | None, capacity: int = CAPACITY
+) -> Tally | None:
     if first is None or second is None:
         return first or second
     merged = Counter(first.weights) + Counter(second.weights)
-    kept, exact = _trimmed(list(merged), np.array(list(merged.values()), np.int64))
+    kept, exact = _trimmed(list(merged), np.array(list(merged.values()), np.int64), capacity)
     return Tally(kept, first.total + second.total, exact and first.exact and second.exact)
 
 

@@ -18,8 +18,8 @@ class Dataset:
     """A table to train on, validate on or score.
 
     `source` is a Parquet file, folder, glob or fsspec URL (or a list of them), or a frame or array
-    of any supported library. `target` and `weight` name its columns, or are columns of their own.
-    `columns` limits the features.
+    of any supported library. `target`, `weight` and `base_margin` (which a linear model adds to
+    each row's margin) name its columns, or are columns of their own. `columns` limits the features.
 
     The first fit reads the source and keeps its binned pages on the workers, so a later fit with
     the same `max_bin` reads nothing. They are freed by `close`, or when the Dataset is dropped.
@@ -31,9 +31,10 @@ class Dataset:
         target: Any = None,
         *,
         weight: Any = None,
+        base_margin: Any = None,
         columns: Sequence[str] | None = None,
     ) -> None:
-        self.source: Source = open_source(source, target, weight, columns)
+        self.source: Source = open_source(source, target, weight, columns, base_margin)
         self._forget()
 
     def _forget(self) -> None:

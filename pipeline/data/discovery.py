@@ -1,7 +1,6 @@
 """Learns a table's schema and bin edges, in one pass unless some column needs a closer look."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +10,7 @@ from tallywood.data.categories import choose_categories, in_order
 from tallywood.data.columns import Label
 from tallywood.data.edges import choose_edges, crowded, keys_to_floats
 from tallywood.data.fingerprint import DataChanged
+from tallywood.data.ingest import Ask
 from tallywood.data.schema import Binning, Schema
 from tallywood.data.sketch import feature_cells, make_net
 from tallywood.data.survey import TARGET, Findings, Questions
@@ -23,19 +23,12 @@ from tallywood.kernels.records import (
 )
 
 MAX_CLASSES = 4096
+MAX_LEVELS = 2**20  # of a categorical column in a linear model
 _MAX_CLOSER_LOOKS = 8
 # Zero lies far from both signs' keys, so each gets a region of its own.
 _BY_SIGN = np.array([[MISSING, MISSING], [MISSING + 1, -1], [0, 0], [1, LARGEST_KEY]])
 _ALL_INTEGERS = np.array([[MISSING + 1, LARGEST_KEY]])
 _NO_CELLS = np.empty((0, 3), np.int64)
-
-Ask = Callable[[Questions], Findings]
-
-
-def require_rows(rows: int, weighted: bool) -> None:
-    if not rows:
-        cause = ": every weight is zero" if weighted else ""
-        raise ValueError(f"The data has no rows (0 samples){cause}")
 
 
 def _first_look(ask: Ask, questions: Questions) -> tuple[Questions, Findings]:
@@ -61,6 +54,30 @@ def _classes(found: Findings, reading: Reading) -> tuple[Label, ...]:
     return tuple(classes)
 
 
+def _label_type(found: Findings, reading: Reading) -> str | None:
+    return (
+        next(iter(found.label_types)) if reading.classes and len(found.label_types) == 1 else None
+    )
+
+
+def discover_schema(ask: Ask, reading: Reading, verify: bool) -> tuple[Schema, Findings]:
+    """A schema with every level of each categorical column, and the findings of its one pass."""
+    # The least unit: every row counts once, whatever its weight.
+    found = ask(Questions(reading, None, None, 0.0, verify, MAX_LEVELS))
+    categories: list[tuple[Label, ...] | None] = [None] * reading.width
+    for at, tally in found.tallies.items():
+        if at != TARGET and tally.total:
+            if not tally.exact:
+                raise ValueError(
+                    f"{reading.describe(at)} has more than {MAX_LEVELS:,} categories, which is the "
+                    "limit for a linear model. Group the rare ones, or leave the column out."
+                )
+            categories[at] = tuple(in_order(list(tally.weights), reading.describe(at)))
+    classes = _classes(found, reading) if reading.classes else None
+    kind = _label_type(found, reading)
+    return Schema(reading.names, tuple(categories), reading.missing, classes, kind), found
+
+
 def _is_whole(cells: np.ndarray, has_floats: bool) -> bool:
     """Whether these are integers that float64 may not tell apart."""
     if has_floats or not len(cells):
@@ -68,15 +85,12 @@ def _is_whole(cells: np.ndarray, has_floats: bool) -> bool:
     return bool(abs(keys_to_floats(np.array([cells[0, 0], cells[-1, 1]]))).max() >= 2**53)
 
 
-def discover(
-    ask: Ask, reading: Reading, max_bin: int, verify: bool
-) -> tuple[Binning | None, Findings]:
-    """The binning, or None for a table with no rows, and the first pass's findings."""
+def discover(ask: Ask, reading: Reading, max_bin: int, verify: bool) -> tuple[Binning, Findings]:
+    """The binning, and the first pass's findings."""
     features = range(reading.width)
     net = make_net([_BY_SIGN] * reading.width, np.zeros(reading.width, bool))
     questions, first = _first_look(ask, Questions(reading, net, None, 2.0**20, verify))
-    if first.sketch is None:
-        return None, first
+    assert first.sketch is not None
     classes = _classes(first, reading) if reading.classes else None
 
     cells = feature_cells(first.sketch, net)
@@ -128,7 +142,6 @@ def discover(
     ]
     kinds = np.where(has_missing, NUMERIC_WITH_MISSING, NUMERIC).astype(np.int32)
     kinds[list(categories)] = CATEGORICAL
-    label_type = next(iter(first.label_types)) if classes and len(first.label_types) == 1 else None
     known = tuple(map(categories.get, features))
-    schema = Schema(reading.names, known, reading.missing, classes, label_type)
+    schema = Schema(reading.names, known, reading.missing, classes, _label_type(first, reading))
     return Binning(schema, tuple(keys), whole, kinds), first

@@ -8,6 +8,7 @@ import pandas as pd
 
 from tallywood.data.blocks import Block
 from tallywood.data.columns import Text, look_up
+from tallywood.data.sparse import SparseRows
 from tallywood.device import Device
 from tallywood.kernels.records import Array
 
@@ -24,7 +25,17 @@ class Fingerprint(NamedTuple):
     order: int = 0
 
 
-def _hashable(column: Array | Text, device: Device) -> Array:
+def _row_hashes(sparse: SparseRows, device: Device) -> Array:
+    running = device.xp.zeros(len(sparse.places) + 1, np.uint64)
+    if len(sparse.places):
+        entries = [sparse.places.astype(np.int64)[:, None], sparse.values[:, None]]
+        running[1:] = device.xp.cumsum(device.kernels.hash_rows(entries))
+    return device.xp.diff(running[sparse.starts]).view(np.int64)
+
+
+def _hashable(column: Array | Text | SparseRows, device: Device) -> Array:
+    if isinstance(column, SparseRows):
+        column = _row_hashes(column, device)
     if isinstance(column, Text):
         labels = column.labels.to_numpy(zero_copy_only=False)
         if labels.dtype == object:
@@ -34,7 +45,7 @@ def _hashable(column: Array | Text, device: Device) -> Array:
 
 
 def fingerprint(block: Block, device: Device) -> Fingerprint:
-    columns = (*block.groups, block.target, block.weight)
+    columns = (*block.groups, block.target, block.weight, block.base_margin)
     hashes = device.kernels.hash_rows([_hashable(c, device) for c in columns if c is not None])
     content = int(hashes.sum())
     hashes *= device.xp.arange(block.rows, dtype=np.uint64)

@@ -40,7 +40,7 @@ class Schema:
         is_text = any(isinstance(label, str) for label in self.classes or ())
         return np.array(self.classes, object if is_text else self.label_type)
 
-    def reading(self, source: Source, owner: str) -> Reading:
+    def reading(self, source: Source, owner: str, *, linear: bool = False) -> Reading:
         """How to take these columns from another table: by name if both sides have names."""
         names = source.names
         if self.names is not None and source.present is not None:
@@ -51,7 +51,7 @@ class Schema:
                 f"X has {source.width} features, but {owner} is expecting {self.width} features "
                 "as input."
             )
-        return source.reading(names, self.missing, classes=self.classes is not None)
+        return source.reading(names, self.missing, classes=self.classes is not None, linear=linear)
 
     def encode(self, block: Block, reading: Reading, device: Device) -> list[Array]:
         """The features as 2-D numbers. A category is its place, and an unknown one is NaN."""

@@ -13,15 +13,16 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 from dask.delayed import Delayed
-from scipy.sparse import issparse
 
 from tallywood.cluster.team import Team, literal
 from tallywood.data.blocks import Partition, Reading, column_names, require_columns, slice_rows
 from tallywood.data.columns import is_array
+from tallywood.data.sparse import is_sparse, row_count
 from tallywood.device import is_on_gpu
 from tallywood.io.parquet import ParquetPart, discover
 
 MAX_FEATURES = 65_535
+MAX_SPARSE_FEATURES = 2**24
 _PARTITION_CELLS = 2**26
 
 
@@ -35,20 +36,39 @@ class Source:
     names: tuple[str, ...] | None  # of the features; None for an array
     present: tuple[str, ...] | None  # all columns
     width: int
+    base_margin: Any = None
 
     can_change = False  # reading it again may give other rows
 
+    @property
+    def sides(self) -> tuple[Any, Any, Any]:
+        return self.target, self.weight, self.base_margin
+
+    @property
+    def is_sparse(self) -> bool:
+        return is_sparse(self.features._meta if is_dask_array(self.features) else self.features)
+
     def partitions(self, team: Team, workers: int) -> list[Delayed]:
         """Lazy partitions. The cuts depend only on the number of `workers` to plan for."""
-        whole = self.features, self.target, self.weight
+        whole = self.features, *self.sides
         if team.identity is None:
             return team.place([Partition(*whole)])
-        rows = len(self.features)
-        count = workers * -(-rows * self.width // (workers * _PARTITION_CELLS)) or 1
+        rows = row_count(self.features)
+        cells = self.features.nnz if self.is_sparse else rows * self.width
+        count = workers * -(-cells // (workers * _PARTITION_CELLS)) or 1
         cuts = pairwise(rows * part // count for part in range(count + 1))
         return team.place([Partition(*(slice_rows(data, *cut) for data in whole)) for cut in cuts])
 
-    def reading(self, names: tuple[str, ...] | None, missing: float, *, classes: bool) -> Reading:
+    def reading(
+        self, names: tuple[str, ...] | None, missing: float, *, classes: bool, linear: bool = False
+    ) -> Reading:
+        if self.is_sparse and not linear:
+            raise TypeError(
+                "Sparse input is not supported by trees: pass dense data, such as X.toarray(), or "
+                "use a linear model"
+            )
+        if self.base_margin is not None and not linear:
+            raise ValueError("Trees do not take a base_margin; only linear models do")
         target, weight = self.name_of(self.target, "y"), self.name_of(self.weight, "sample_weight")
         return Reading(names, len(names) if names else self.width, missing, classes, target, weight)
 
@@ -67,14 +87,14 @@ class ParquetSource(Source):
 
     def partitions(self, team: Team, workers: int) -> list[Delayed]:
         parts = self.parts(1 if workers == 1 else 4 * workers)
-        return [literal(Partition(part, self.target, self.weight)) for part in parts]
+        return [literal(Partition(part, *self.sides)) for part in parts]
 
 
 class DaskSource(Source):
     can_change = True
 
     def partitions(self, team: Team, workers: int) -> list[Delayed]:
-        features, sides = self.features, (self.target, self.weight)
+        features, sides = self.features, self.sides
         own = [side for side in sides if side is not None and not isinstance(side, str)]
         if not is_dask_array(features):
             wanted = {
@@ -164,8 +184,8 @@ def _cut_like(side: Any, features: Any, team: Team) -> list[Any]:
 def _require_same_length(features: int, side: int) -> None:
     if features != side:
         raise ValueError(
-            f"Found inconsistent numbers of samples: X has {features} rows, but y or "
-            f"sample_weight has {side}"
+            f"Found inconsistent numbers of samples: X has {features} rows, but y, "
+            f"sample_weight or base_margin has {side}"
         )
 
 
@@ -182,8 +202,8 @@ def _in_memory(data: Any) -> Any:
         return pa.Table.from_batches([data])
     if isinstance(data, pa.Table | pa.Array | pa.ChunkedArray | pd.DataFrame | pd.Series):
         return data
-    if issparse(data) or type(data).__module__.startswith("cupyx.scipy.sparse"):
-        raise TypeError("Sparse input is not supported: pass dense data, such as X.toarray()")
+    if is_sparse(data):
+        return data.tocsr()
     if isinstance(data, np.ma.MaskedArray):
         return data.astype(float if data.dtype.kind in "biuf" else object).filled(np.nan)
     if isinstance(data, pd.Index | pd.api.extensions.ExtensionArray):
@@ -200,6 +220,8 @@ def _one_column(values: Any, name: str) -> Any:
     if values is None or isinstance(values, str):
         return values
     values = values if dask.is_dask_collection(values) else _in_memory(values)
+    if is_sparse(values):
+        raise TypeError(f"{name} must be dense, not a sparse matrix")
     if isinstance(values, pa.Array | pa.ChunkedArray) or getattr(values, "ndim", 2) == 1:
         return values
     if len(values.shape) != 2 or values.shape[1] != 1:
@@ -213,26 +235,47 @@ def _one_column(values: Any, name: str) -> Any:
     return values.iloc[:, 0] if hasattr(values, "iloc") else values[:, 0]
 
 
+def _margin_columns(values: Any) -> Any:
+    """One column, or one for each class."""
+    if values is not None and not isinstance(values, str) and not dask.is_dask_collection(values):
+        values = _in_memory(values)
+        values = values.to_pandas() if isinstance(values, pa.Table) else values
+    if getattr(values, "ndim", 1) != 2 or is_sparse(values):
+        return _one_column(values, "base_margin")
+    return values.rechunk({1: -1}) if is_dask_array(values) else values
+
+
 def _feature_names(
     present: list[str], sides: list[Any], columns: Sequence[str] | None
 ) -> list[str]:
     reserved = [side for side in sides if isinstance(side, str)]
     chosen = [str(name) for name in ([columns] if isinstance(columns, str) else columns or present)]
     names = [name for name in chosen if name not in reserved]
-    require_columns([*reserved, *names], present)
+    require_columns(reserved, present)
+    require_columns(names, present)
     return names
 
 
 def open_source(
-    data: Any, target: Any = None, weight: Any = None, columns: Sequence[str] | None = None
+    data: Any,
+    target: Any = None,
+    weight: Any = None,
+    columns: Sequence[str] | None = None,
+    base_margin: Any = None,
 ) -> Source:
     """Checks what can be known without reading rows."""
-    sides = [_one_column(target, "y"), _one_column(weight, "sample_weight")]
+    sides = [
+        _one_column(target, "y"),
+        _one_column(weight, "sample_weight"),
+        _margin_columns(base_margin),
+    ]
     own = [side for side in sides if side is not None and not isinstance(side, str)]
     present: list[str] | None
     if is_path(data):
         if own:
-            raise ValueError("With files, give the target and the weight as column names")
+            raise ValueError(
+                "With files, give the target, the weight and base_margin as column names"
+            )
         kind, data = ParquetSource, discover(data)
         present = list(
             dict.fromkeys(name for file in data for name in (*file.names, *file.constants))
@@ -252,17 +295,18 @@ def open_source(
         sides = [side.compute() if dask.is_dask_collection(side) else side for side in sides]
         for side in sides:
             if side is not None and not isinstance(side, str):
-                _require_same_length(len(data), len(side))
+                _require_same_length(row_count(data), len(side))
     if present is None:
         if columns is not None or len(own) < sum(side is not None for side in sides):
             raise ValueError("An array has no column names: pass the target and weights as arrays")
-        source = kind(data, sides[0], sides[1], None, None, data.shape[1])
+        source = kind(data, sides[0], sides[1], None, None, data.shape[1], sides[2])
     else:
         names = _feature_names(present, sides, columns)
-        source = kind(data, sides[0], sides[1], tuple(names), tuple(present), len(names))
+        source = kind(data, sides[0], sides[1], tuple(names), tuple(present), len(names), sides[2])
     if source.width == 0:
-        shape = (len(data) if kind is Source else "n", 0)
+        shape = (row_count(data) if kind is Source else "n", 0)
         raise ValueError(f"Found 0 feature(s) (shape={shape}) while a minimum of 1 is required.")
-    if source.width > MAX_FEATURES:
-        raise ValueError(f"The data has {source.width:,} features; the limit is {MAX_FEATURES:,}")
+    limit = MAX_SPARSE_FEATURES if source.is_sparse else MAX_FEATURES
+    if source.width > limit:
+        raise ValueError(f"The data has {source.width:,} features; the limit is {limit:,}")
     return source

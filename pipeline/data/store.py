@@ -1,7 +1,7 @@
 """One worker's share of a table, as pages."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tallywood.cluster.worker import Placement, resident, settle
@@ -15,6 +15,11 @@ from tallywood.kernels.records import Array
 Arrays = dict[str, Array]  # by name, each with a row for each row
 
 
+def _concatenate(pieces: Sequence[Arrays], device: Device) -> Iterator[tuple[str, Array]]:
+    for name in pieces[0]:
+        yield name, device.xp.concatenate([piece[name] for piece in pieces])
+
+
 class Recipe(NamedTuple):
     """How raw rows become pages."""
 
@@ -22,6 +27,8 @@ class Recipe(NamedTuple):
     convert: Callable[[Block, Reading, Device], Arrays]
     row_bytes: int  # of a page's arrays and of the state that training will add
     verify: bool  # take fingerprints
+    # A page's arrays, from slices of what `convert` gave.
+    join: Callable[[Sequence[Arrays], Device], Iterator[tuple[str, Array]]] = _concatenate
 
 
 class Run(NamedTuple):
@@ -60,7 +67,7 @@ class Store:
             if index in self.partitions:  # Dask may run a task twice
                 return
             self.partitions[index] = None
-        reading, convert, _, verify = self.recipe
+        reading, convert, _, verify, _ = self.recipe
         device, prints = self.placement.device(alone=False), Fingerprint()
         with device.active():
             for block in read_blocks(partition, reading, device, self._budget.block_bytes):
@@ -99,8 +106,7 @@ class Store:
             {tier: limit * (5 if tier is near else 4) // 8 - held[tier] for tier, limit in limits}
         )
         buffers = {}
-        for name in pieces[0]:
-            joined = device.xp.concatenate([piece[name] for piece in pieces])
+        for name, joined in self.recipe.join(pieces, device):
             buffers[name] = Buffer.holding(joined, room.take(joined.nbytes), device, self.spill)
         device.synchronize()
         self.pages.append(StoredPage(runs, buffers))

@@ -12,12 +12,13 @@ from tallywood.cluster.team import Team
 from tallywood.cluster.worker import Placement
 from tallywood.data.blocks import Block, Partition, Reading, read_blocks
 from tallywood.data.budget import Budget
-from tallywood.data.categories import Tally, merge_tallies, tally_text
+from tallywood.data.categories import CAPACITY, Tally, merge_tallies, tally_text
 from tallywood.data.columns import Label, Text
 from tallywood.data.fingerprint import Fingerprint, concatenated, fingerprint
 from tallywood.data.sketch import Net, Sketch, merge_sketches, sketch_block
+from tallywood.data.sparse import SparseRows
 from tallywood.device import Device
-from tallywood.kernels.records import MISSING
+from tallywood.kernels.records import MISSING, Array
 
 TARGET = -1  # the target's key among the tallies
 _FAN_IN = 8
@@ -26,10 +27,11 @@ _FAN_IN = 8
 @dataclass(frozen=True)
 class Questions:
     reading: Reading
-    net: Net
+    net: Net | None  # None leaves the numbers uncounted
     labels: Mapping[int, Sequence[Label]] | None  # the labels to count; None counts all
     unit: float  # integer weights are the rows' weights times this
     verify: bool  # take fingerprints
+    capacity: int = CAPACITY  # how many labels of a column are counted exactly
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,31 @@ class Findings:
     with_floats: frozenset[int] = frozenset()  # features that held floats other than NaN
     prints: Fingerprint = field(default_factory=Fingerprint)
     label_types: frozenset[str | None] = frozenset()
+    feature_bytes: int = 0  # the most that a block's rows took each, as numbers and places
+
+
+def _feature_bytes(block: Block) -> int:
+    if isinstance(sparse := block.groups[0], SparseRows):
+        return int(9 + (sparse.places.nbytes + sparse.values.nbytes) // block.rows)
+    numbers = [group for group in block.groups if not isinstance(group, Text)]
+    size = max((group.dtype.itemsize for group in numbers), default=0)
+    return int(
+        size * sum(group.shape[1] for group in numbers) + 4 * (len(block.groups) - len(numbers))
+    )
+
+
+def _sketch(
+    block: Block, units: Array | None, net: Net, device: Device
+) -> tuple[Sketch, frozenset[int]]:
+    """Also the features that hold floats."""
+    xp = device.xp
+    nothing = xp.broadcast_to(xp.full((1, 1), np.nan, np.float32), (block.rows, 1))
+    numbers = [nothing if isinstance(group, Text) else group for group in block.groups]
+    is_float = [group.dtype.kind == "f" for group in numbers for _ in range(group.shape[1])]
+    sketch = sketch_block(numbers, units, net, device)
+    ends = sketch.starts[net.regions.starts]
+    has_values = np.append(MISSING, sketch.cells[:, 1])[ends[1:]] != MISSING
+    return sketch, frozenset(np.flatnonzero(has_values & (np.diff(ends) > 0) & is_float).tolist())
 
 
 def _survey_block(block: Block, questions: Questions, device: Device) -> Findings:
@@ -49,43 +76,48 @@ def _survey_block(block: Block, questions: Questions, device: Device) -> Finding
         heaviest = float(block.weight.max())
         units = xp.rint(xp.clip(block.weight * questions.unit, 1, 2.0**62)).astype(np.int64)
     texts = {TARGET: block.target} if isinstance(block.target, Text) else {}
-    nothing = xp.broadcast_to(xp.full((1, 1), np.nan, np.float32), (block.rows, 1))
-    numbers, is_float = [], []
+    feature = 0
     for group in block.groups:
         if isinstance(group, Text):
-            texts[len(is_float)], group = group, nothing
-        numbers.append(group)
-        is_float += [group.dtype.kind == "f"] * group.shape[1]
-    sketch = sketch_block(numbers, units, questions.net, device)
-    ends = sketch.starts[questions.net.regions.starts]
-    has_values = np.append(MISSING, sketch.cells[:, 1])[ends[1:]] != MISSING
-    with_floats = np.flatnonzero(has_values & (np.diff(ends) > 0) & is_float)
+            texts[feature] = group
+        feature += 1 if isinstance(group, Text | SparseRows) else group.shape[1]
+    net = questions.net
+    sketch, floats = (None, frozenset[int]()) if net is None else _sketch(block, units, net, device)
     only = questions.labels
     tallies = {
-        column: tally_text(text, units, None if only is None else only[column], device)
+        column: tally_text(
+            text, units, None if only is None else only[column], device, questions.capacity
+        )
         for column, text in texts.items()
         if only is None or column in only
     }
     prints = fingerprint(block, device) if questions.verify else Fingerprint()
-    floats, kinds = frozenset(with_floats.tolist()), frozenset([block.label_type])
-    return Findings(block.rows, heaviest, sketch, tallies, floats, prints, kinds)
+    kinds, size = frozenset([block.label_type]), _feature_bytes(block)
+    return Findings(block.rows, heaviest, sketch, tallies, floats, prints, kinds, size)
 
 
-def _merge(net: Net, *parts: Findings) -> Findings:
+def _merge(questions: Questions, *parts: Findings) -> Findings:
+    net, capacity = questions.net, questions.capacity
+
     def merge(first: Findings, second: Findings) -> Findings:
         tallies = {
             column: tally
             for column in {*first.tallies, *second.tallies}
-            if (tally := merge_tallies(first.tallies.get(column), second.tallies.get(column)))
+            if (
+                tally := merge_tallies(
+                    first.tallies.get(column), second.tallies.get(column), capacity
+                )
+            )
         }
         return Findings(
             first.rows + second.rows,
             max(first.heaviest, second.heaviest),
-            merge_sketches(first.sketch, second.sketch, net),
+            None if net is None else merge_sketches(first.sketch, second.sketch, net),
             tallies,
             first.with_floats | second.with_floats,
             concatenated([first.prints, second.prints]),
             first.label_types | second.label_types,
+            max(first.feature_bytes, second.feature_bytes),
         )
 
     return reduce(merge, parts)
@@ -96,14 +128,14 @@ def _survey_partition(questions: Questions, placement: Placement, partition: Par
     with device.active():
         size = Budget.measure(placement, device).block_bytes
         for block in read_blocks(partition, questions.reading, device, size):
-            found = _merge(questions.net, found, _survey_block(block, questions, device))
+            found = _merge(questions, found, _survey_block(block, questions, device))
             del block
     return found
 
 
 def survey(partitions: Sequence[Delayed], questions: Questions, team: Team) -> Findings:
     look = dask.delayed(partial(_survey_partition, questions, team.placement), pure=False)
-    merge = dask.delayed(partial(_merge, questions.net), pure=False)
+    merge = dask.delayed(partial(_merge, questions), pure=False)
     tasks = [look(partition) for partition in partitions]
     while len(tasks) > 1:
         tasks = [merge(*tasks[at : at + _FAN_IN]) for at in range(0, len(tasks), _FAN_IN)]

@@ -34,6 +34,7 @@ def _plain(value: object) -> object:
 
 class Estimator(BaseEstimator):  # type: ignore[misc]
     is_classifier: ClassVar[bool] = False
+    is_linear: ClassVar[bool] = False
     device: str | None
     n_jobs: int | None
     model_: Model
@@ -67,12 +68,13 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     def _settings(self) -> dict[str, object]:
         return {name: _plain(value) for name, value in self.get_params().items()}
 
-    def _dataset(self, X: Any, y: Any, sample_weight: Any) -> Dataset:
+    def _dataset(self, X: Any, y: Any, sample_weight: Any, base_margin: Any = None) -> Dataset:
         if not isinstance(X, Dataset):
-            X = Dataset(X, y, weight=sample_weight)
-        elif y is not None or sample_weight is not None:
+            X = Dataset(X, y, weight=sample_weight, base_margin=base_margin)
+        elif y is not None or sample_weight is not None or base_margin is not None:
             raise ValueError(
-                "A Dataset brings its own target and weights: pass target= and weight= to it"
+                "A Dataset brings its own target and weights: pass target=, weight= and "
+                "base_margin= to it"
             )
         if X.source.target is None:
             raise ValueError(
@@ -90,7 +92,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
 
     def _answer(self, X: Any, output: Output) -> Any:
         source = X.source if isinstance(X, Dataset) else open_source(X)
-        reading = self.model_.schema.reading(source, type(self).__name__)
+        reading = self.model_.schema.reading(source, type(self).__name__, linear=self.is_linear)
         return predict(
             source, reading, output, Placement(self.device, self._threads(), Resources.configured())
         )

@@ -10,6 +10,7 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from tallywood import losses
+from tallywood.checkpoint import Checkpoint
 from tallywood.cluster.team import current_team
 from tallywood.data.binned import training_table, validation_table
 from tallywood.data.dataset import Dataset
@@ -20,7 +21,6 @@ from tallywood.kernels.records import Penalties
 from tallywood.metrics import metric_names
 from tallywood.progress import Update, progress_bar
 from tallywood.trees.boosting import BoostingSettings, best_round
-from tallywood.trees.checkpoint import Checkpoint
 from tallywood.trees.evaluation import evaluate
 from tallywood.trees.grower import TreeSettings
 from tallywood.trees.growth import UNLIMITED

@@ -7,13 +7,13 @@ from functools import partial
 
 import numpy as np
 
+from tallywood.checkpoint import Checkpoint
 from tallywood.cluster.team import Team
 from tallywood.data.pages import describe_bytes
 from tallywood.data.schema import Binning
 from tallywood.data.table import Table
 from tallywood.io.model_file import Contents
 from tallywood.trees.boosting import BoostingSettings, MemoryPlan, Rounds, boost, is_finished
-from tallywood.trees.checkpoint import Checkpoint
 from tallywood.trees.ensemble import Ensemble
 from tallywood.trees.model import TreeModel
 

@@ -58,8 +58,8 @@ class Checkpoint:
         except OSError as error:
             raise OSError(
                 error.errno,
-                f"Cannot write the checkpoint in {self.folder}: {error.strerror or error}. The last "
-                "one is intact; free space there and fit again.",
+                f"Cannot write the checkpoint in {self.folder}: {error.strerror or error}. "
+                "The last one is intact; free space there and fit again.",
             ) from error
         self._due = time.monotonic() + max(
             _LEAST_SECONDS, _WORK_PER_SAVE * (time.monotonic() - began)
