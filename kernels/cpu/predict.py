@@ -14,8 +14,7 @@ def _predict(start: int, stop: int, codes: Array, trees: Trees, margins: Array) 
     at = np.empty(_TILE, np.uint32)
     for tile in range(start, stop, _TILE):
         rows = codes[tile : min(tile + _TILE, stop)]
-        for output in range(len(margins)):
-            sums = margins[output, tile : tile + len(rows)]
+        for output in range(len(trees.starts) - 1):
             for tree in range(trees.starts[output], trees.starts[output + 1]):
                 at[:] = trees.roots[tree, 0]
                 for _ in range(trees.roots[tree, 1]):
@@ -27,10 +26,15 @@ def _predict(start: int, stop: int, codes: Array, trees: Trees, margins: Array) 
                         if len(masks) and mask_of[node] >= 0:
                             right = (masks[mask_of[node], code >> 5] >> (code & 31)) & 1 == 0
                         at[row] = nodes[node, 0] + right
-                for row in range(len(rows)):
-                    sums[row] += trees.values[at[row]]
+                for column in range(trees.values.shape[1]):
+                    sums = margins[output + column, tile : tile + len(rows)]
+                    for row in range(len(rows)):
+                        sums[row] += trees.values[at[row], column]
 
 
 def predict(codes: Array, trees: Trees, margins: Array) -> None:
-    """Adds each tree's leaf to float64[outputs, rows], in the trees' order."""
+    """Adds each tree's leaf to float64[outputs, rows], in the trees' order.
+
+    A leaf with several values adds to as many outputs.
+    """
     spread(_predict, len(codes), 8 * len(trees.roots), codes, trees, margins)

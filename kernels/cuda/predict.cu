@@ -1,13 +1,14 @@
 // Sums finished trees over binned rows. A thread takes one row down four trees abreast.
 // With STAGED, its codes lie in shared memory as [word][thread], where lanes never share a bank.
-// VARIANTS STAGED=0,1 CATEGORIES=0,1
+// With SHARES, a leaf has `width` values, one for each output.
+// VARIANTS STAGED=0,1 CATEGORIES=0,1 SHARES=0,1
 constexpr int THREADS = 256, ABREAST = 4;
 
 KERNEL __launch_bounds__(THREADS) predict(
     const unsigned* __restrict__ codes, i64 row_words, i64 rows, const uint2* __restrict__ nodes,
     const double* __restrict__ values, const int* __restrict__ mask_of,
     const unsigned* __restrict__ masks, const int2* __restrict__ roots,
-    const int* __restrict__ starts, double* margins) {
+    const int* __restrict__ starts, i64 width, double* margins) {
   extern __shared__ int shared[];
   const i64 row = blockIdx.x * (i64)THREADS + threadIdx.x;
   if (row >= rows) return;
@@ -37,7 +38,14 @@ KERNEL __launch_bounds__(THREADS) predict(
       }
 #pragma unroll
     for (int u = 0; u < ABREAST; ++u)
-      if (tree + u < stop) sum += values[at[u]];
+      if (!SHARES && tree + u < stop) sum += values[at[u]];
+    for (int output = 0; SHARES && output < width; ++output) {
+      sum = margins[output * rows + row];
+#pragma unroll
+      for (int u = 0; u < ABREAST; ++u)
+        if (tree + u < stop) sum += values[at[u] * width + output];
+      margins[output * rows + row] = sum;
+    }
   }
-  margins[blockIdx.y * rows + row] = sum;
+  if (!SHARES) margins[blockIdx.y * rows + row] = sum;
 }

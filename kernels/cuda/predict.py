@@ -8,6 +8,10 @@ _STAGED_ROW_BYTES = 128
 def predict(codes: Array, trees: Trees, margins: Array) -> None:
     rows, width = codes.shape
     staged = int(width <= _STAGED_ROW_BYTES)
-    function = kernel("predict", "predict", STAGED=staged, CATEGORIES=int(len(trees.masks) > 0))
-    grid, shared = (ceil_div(rows, _THREADS), len(margins)), staged * width * _THREADS
-    launch(function, grid, _THREADS, codes, width // 4, rows, *trees, margins, shared=shared)
+    categories, values = int(len(trees.masks) > 0), trees.values.shape[1]
+    function = kernel(
+        "predict", "predict", STAGED=staged, CATEGORIES=categories, SHARES=int(values > 1)
+    )
+    grid, shared = (ceil_div(rows, _THREADS), len(trees.starts) - 1), staged * width * _THREADS
+    arguments = codes, width // 4, rows, *trees, values, margins
+    launch(function, grid, _THREADS, *arguments, shared=shared)

@@ -10,18 +10,17 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from tallywood import losses
-from tallywood.checkpoint import Checkpoint
 from tallywood.cluster.team import current_team
 from tallywood.data.binned import training_table, validation_table
 from tallywood.data.dataset import Dataset
 from tallywood.data.schema import Schema
-from tallywood.estimators.base import MACHINE_SETTINGS, Classifier, Estimator, Regressor
+from tallywood.estimators.base import Classifier, Regressor
+from tallywood.estimators.trees import TreeEstimator
 from tallywood.io.model_file import Contents
 from tallywood.kernels.records import Penalties
 from tallywood.metrics import metric_names
 from tallywood.progress import Update, progress_bar
 from tallywood.trees.boosting import BoostingSettings, best_round
-from tallywood.trees.evaluation import evaluate
 from tallywood.trees.grower import TreeSettings
 from tallywood.trees.growth import UNLIMITED
 from tallywood.trees.model import TreeModel
@@ -30,9 +29,8 @@ from tallywood.trees.training import Training
 _SOFTMAX = ("softmax", "multi:softprob", "multi:softmax")
 
 
-class _Boosting(Estimator):
+class _Boosting(TreeEstimator):
     _objectives: tuple[str, ...]
-    model_: TreeModel
 
     def __init__(
         self,
@@ -76,11 +74,6 @@ class _Boosting(Estimator):
         self.device = device
         self.n_jobs = n_jobs
         self.verbosity = verbosity
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
-        return tags
 
     def _loss(self, classes: int) -> losses.Loss:
         raise NotImplementedError
@@ -152,10 +145,7 @@ class _Boosting(Estimator):
         max_bin, name = self._number("max_bin", 256, 2, 256, whole=True), type(self).__name__
         data = self._dataset(X, y, sample_weight)
         held_out = self._validation_sets(eval_set, sample_weight_eval_set)
-        shaping = {k: v for k, v in self._settings().items() if k not in MACHINE_SETTINGS}
-        saver = (
-            None if checkpoint is None else Checkpoint(checkpoint, {"estimator": name, **shaping})
-        )
+        saver = self._checkpoint(checkpoint)
         team, verify = current_team(self.device, self._threads()), saver is not None
         missing = math.nan if self.missing is None else float(self.missing)
         binning, table = training_table(
@@ -170,7 +160,7 @@ class _Boosting(Estimator):
         show = verbose is None and self.verbosity != 0
         with progress_bar("Boosting", settings.rounds, show=show) as update:
             watch = _watcher(settings.metrics, int(verbose or 0), update)
-            ensemble, history = Training(settings, binning, tables, team, saver).run(watch)
+            ensemble, history = Training(settings, binning, tables, team, saver, watch).trees()
         if settings.patience:
             ensemble = ensemble.first_rounds(best_round(history, settings) + 1)
         self._adopt(TreeModel(binning, ensemble))
@@ -183,14 +173,6 @@ class _Boosting(Estimator):
         if found and self.enable_categorical is False:
             column = found[0] if schema.names is None else schema.names[found[0]]
             raise ValueError(f"Column {column!r} is categorical, but enable_categorical is False")
-
-    def evaluate(
-        self, X: Any, y: Any = None, sample_weight: Any = None, *, metrics: Any = None
-    ) -> dict[str, float]:
-        check_is_fitted(self)
-        names = metric_names(metrics or self._metrics, "", classes=self.is_classifier)
-        data, team = self._dataset(X, y, sample_weight), current_team(self.device, self._threads())
-        return evaluate(self.model_, data, names, team, type(self).__name__)
 
     def evals_result(self) -> dict[str, dict[str, list[float]]]:
         """Each validation set's metrics after every round that was trained."""
@@ -217,12 +199,6 @@ class _Boosting(Estimator):
         best = self.best_iteration
         return float(self._history[best, -1, -1])
 
-    @property
-    def feature_importances_(self) -> np.ndarray:
-        """Each feature's share of the total gain."""
-        check_is_fitted(self)
-        return self.model_.importances()
-
     def _to_contents(self) -> Contents:
         header, arrays = super()._to_contents()
         training = {"metrics": self._metrics, "stopped_early": self._stopped_early}
@@ -231,7 +207,7 @@ class _Boosting(Estimator):
     def _restore(self, contents: Contents) -> None:
         self._metrics, self._history = tuple(contents.header["metrics"]), contents.arrays["history"]
         self._stopped_early = contents.header["stopped_early"]
-        self._adopt(TreeModel.from_contents(contents))
+        super()._restore(contents)
 
 
 def _watcher(

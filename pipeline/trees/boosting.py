@@ -2,12 +2,10 @@
 
 import math
 import time
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +17,7 @@ from tallywood.data.table import Share
 from tallywood.data.tiers import Tier
 from tallywood.device import to_host
 from tallywood.exact import exact_mean, target_term, terms
+from tallywood.fitting import memory_plan
 from tallywood.kernels.records import NODE_WORDS, Array, RowLoss
 from tallywood.losses import Loss
 from tallywood.metrics import METRICS, SCORING_ROW_BYTES, scoring_state
@@ -26,6 +25,7 @@ from tallywood.trees.debug import CheckedGrower
 from tallywood.trees.ensemble import Ensemble
 from tallywood.trees.grower import Grower, TreeSettings, plan_capacity
 from tallywood.trees.model import TreeModel
+from tallywood.trees.training import Rounds
 
 _REPORT_SECONDS = 0.05  # how much work is queued on a GPU between two waits
 
@@ -39,19 +39,13 @@ class BoostingSettings:
     metrics: tuple[str, ...]
     patience: int | None  # rounds without a better last metric on the last validation set
 
+    def is_finished(self, history: np.ndarray) -> bool:
+        return is_finished(history, self)
 
-class Rounds(NamedTuple):
-    """Finished rounds, and float64[rounds, validation sets, metrics] after each."""
-
-    ensemble: Ensemble
-    history: np.ndarray
-
-
-class MemoryPlan(NamedTuple):
-    """Over all workers, for each table: the bytes of its pages, and those with the rows' state."""
-
-    stored: list[Counter[Tier]]
-    total: Counter[Tier]
+    def task(
+        self, binning: Binning, shares: Sequence[Share], done: Rounds | None
+    ) -> Callable[[Job], None]:
+        return partial(boost, self, binning, shares, done)
 
 
 def best_round(history: np.ndarray, settings: BoostingSettings) -> int:
@@ -160,16 +154,6 @@ class _Booster:
         return ensemble
 
 
-def _memory_plan(tables: Sequence[Pages], job: Job) -> MemoryPlan:
-    total = sum((table.bytes_by_tier() for table in tables), Counter[Tier]())
-    own = [*(table.store.bytes_by_tier() for table in tables), total]
-    sums = job.collective.gather(np.array([[sizes[tier] for tier in Tier] for sizes in own])).sum(
-        axis=0
-    )
-    *stored, total = (Counter(dict(zip(Tier, row, strict=True))) for row in sums.tolist())
-    return MemoryPlan(stored, total)
-
-
 def boost(
     settings: BoostingSettings,
     binning: Binning,
@@ -186,7 +170,7 @@ def boost(
     with ExitStack() as stack:
         tables = open_pages(stack, shares, states, job.device)
         booster = _Booster(settings, binning, tables, job)
-        job.report(_memory_plan(tables, job))
+        job.report(memory_plan(tables, job))
         start = done.ensemble if done else Ensemble.empty(booster.base())
         booster.start_from(start)
         count = reported = start.rounds

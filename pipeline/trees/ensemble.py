@@ -8,7 +8,7 @@ import numpy as np
 
 from tallywood.data.schema import Binning
 from tallywood.device import Device
-from tallywood.kernels.cpu.threads import kernel
+from tallywood.kernels.cpu.threads import kernel, spread
 from tallywood.kernels.records import CATEGORICAL, Array, Trees, node_records
 
 TREE_NODE = np.dtype(
@@ -19,7 +19,7 @@ TREE_NODE = np.dtype(
         ("missing_left", "?"),
         ("value", "<f8"),  # with the learning rate applied; inner nodes have one too
         ("gain", "<f8"),
-        ("cover", "<f8"),  # the sum of the hessians
+        ("cover", "<f8"),  # the sum of the hessians, or in a forest of the drawn weights
     ]
 )
 
@@ -81,18 +81,42 @@ def _depths(nodes: Array, roots: Array) -> Array:
     return depths
 
 
+@kernel
+def _pack(start: int, stop: int, nodes: Array, roots: Array, bins: Array, words: Array) -> None:
+    for tree in range(start, stop):
+        for at in range(roots[tree], roots[tree + 1]):
+            node = nodes[at]
+            words[at, 0], words[at, 1] = at, 255
+            if node.feature >= 0:
+                # The shift wraps the last code, which is the missing one, round to zero.
+                shift = (257 - bins[node.feature]) & 255 if node.missing_left else 0
+                words[at, 0] = roots[tree] + node.left
+                words[at, 1] = np.int64(node.feature) << 16 | shift << 8 | (node.bin + shift) & 255
+
+
+def _end_to_end(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """np.concatenate copies records a field at a time, which is slow for millions of nodes."""
+    kind = arrays[0].dtype
+    return np.concatenate([a.view(np.uint8) if kind.names else a for a in arrays]).view(kind)
+
+
 @dataclass(frozen=True, eq=False)
 class Ensemble:
-    """Tree t adds to output t % outputs."""
+    """Tree t adds its leaf's value to output t % outputs, or its `shares` to all outputs."""
 
     base: np.ndarray  # float64[outputs]: the margins before any tree
     sizes: np.ndarray  # int64[trees]
     nodes: np.ndarray  # TREE_NODE, tree after tree
     masks: np.ndarray  # uint32[category splits, 8], in their nodes' order: codes that go left
+    shares: (
+        np.ndarray
+    )  # float64[nodes, outputs] in a forest of three or more classes; or [nodes, 0]
+    averaged: bool = False  # a forest: margins are the trees' mean, and for classes probabilities
 
     @classmethod
     def empty(cls, base: np.ndarray) -> "Ensemble":
-        return cls(base, np.empty(0, np.int64), np.empty(0, TREE_NODE), np.empty((0, 8), np.uint32))
+        nodes, masks = np.empty(0, TREE_NODE), np.empty((0, 8), np.uint32)
+        return cls(base, np.empty(0, np.int64), nodes, masks, np.empty((0, 0)))
 
     @classmethod
     def from_grown(
@@ -103,18 +127,25 @@ class Ensemble:
         masks, sizes = np.empty((len(words), 8), np.uint32), np.empty(len(lengths), np.int64)
         starts = np.cumsum([0, *lengths])
         size, mask_count = _compact(node_records(words), starts, features, nodes, masks, sizes)
-        return cls(base, sizes, nodes[:size].copy(), masks[:mask_count].copy())
+        return cls(base, sizes, nodes[:size].copy(), masks[:mask_count].copy(), np.empty((size, 0)))
 
     @classmethod
     def joined(cls, parts: Sequence["Ensemble"]) -> "Ensemble":
-        names = "sizes", "nodes", "masks"
+        if len(parts) == 1:
+            return parts[0]
+        names = "sizes", "nodes", "masks", "shares"
+        arrays = (_end_to_end([vars(part)[name] for part in parts]) for name in names)
         return cls(
-            parts[0].base, *(np.concatenate([vars(p)[name] for p in parts]) for name in names)
+            parts[0].base, **dict(zip(names, arrays, strict=True)), averaged=parts[0].averaged
         )
 
     @property
+    def trees_per_round(self) -> int:
+        return 1 if self.shares.shape[1] else len(self.base)
+
+    @property
     def rounds(self) -> int:
-        return len(self.sizes) // len(self.base)
+        return len(self.sizes) // self.trees_per_round
 
     @cached_property
     def roots(self) -> np.ndarray:
@@ -127,23 +158,20 @@ class Ensemble:
         return np.where(masked, np.cumsum(masked) - 1, -1).astype(np.int32)
 
     def first_rounds(self, rounds: int) -> "Ensemble":
-        sizes = self.sizes[: rounds * len(self.base)]
-        nodes = self.nodes[: sizes.sum()]
-        return replace(self, sizes=sizes, nodes=nodes, masks=self.masks[: (nodes["bin"] < 0).sum()])
+        sizes = self.sizes[: rounds * self.trees_per_round]
+        nodes, shares = self.nodes[: sizes.sum()], self.shares[: sizes.sum()]
+        masks = self.masks[: (nodes["bin"] < 0).sum()]
+        return replace(self, sizes=sizes, nodes=nodes, masks=masks, shares=shares)
 
     def packed(self, binning: Binning, device: Device) -> Trees:
-        nodes, outputs = self.nodes, len(self.base)
-        inner, feature = nodes["feature"] >= 0, nodes["feature"].clip(0).astype(np.int64)
-        left = np.repeat(self.roots[:-1], self.sizes) + nodes["left"]
-        # The shift wraps the last code, which is the missing one, round to zero.
-        shift = np.where(nodes["missing_left"], 257 - binning.bins[feature], 0) & 255
-        limit = np.where(inner, (nodes["bin"] + shift) & 255, 255)
-        words = [np.where(inner, left, np.arange(len(nodes))), feature << 16 | shift << 8 | limit]
+        nodes, outputs, trees = self.nodes, self.trees_per_round, len(self.sizes)
+        words = np.empty((len(nodes), 2), np.uint32)
+        spread(_pack, trees, 5 * len(nodes) / max(trees, 1), nodes, self.roots, binning.bins, words)
         roots = np.column_stack([self.roots[:-1], _depths(nodes, self.roots)]).astype(np.int32)
         arrays = (
-            np.column_stack(words).astype(np.uint32),
-            nodes["value"].copy(),
-            self.mask_of,
+            words,
+            self.shares if self.shares.shape[1] else nodes["value"].copy()[:, None],
+            self.mask_of if len(self.masks) else np.empty(0, np.int32),
             self.masks,
             np.concatenate([roots[output::outputs] for output in range(outputs)]),
             np.arange(outputs + 1, dtype=np.int32) * np.int32(self.rounds),
@@ -156,18 +184,26 @@ class Ensemble:
             "tree_sizes": self.sizes,
             "nodes": self.nodes,
             "masks": self.masks,
+            "shares": self.shares,
+            "averaged": np.array(self.averaged),
         }
 
     @classmethod
     def from_arrays(cls, arrays: dict[str, np.ndarray], width: int) -> "Ensemble":
         """Checks all that the prediction kernels take on trust."""
         kinds = {"base": np.float64, "tree_sizes": np.int64, "nodes": TREE_NODE, "masks": np.uint32}
-        found = cls(*(arrays[name].astype(kind, casting="equiv") for name, kind in kinds.items()))
-        base, sizes, nodes, masks = found.base, found.sizes, found.nodes, found.masks
+        typed = (
+            arrays[name].astype(kind, "C", "equiv", copy=False) for name, kind in kinds.items()
+        )
+        base, sizes, nodes, masks = typed
+        shares = arrays["shares"].astype(np.float64, "C", "equiv", copy=False)
+        found = cls(base, sizes, nodes, masks, shares, bool(arrays["averaged"]))
         masked = nodes["bin"] < 0
         if not (
             base.ndim == sizes.ndim == nodes.ndim == 1
-            and len(base) > 0 == len(sizes) % len(base)
+            and shares.shape in ((len(nodes), 0), (len(nodes), len(base)))
+            and len(base) > 0 == len(sizes) % found.trees_per_round
+            and (len(sizes) or not found.averaged)
             and ((sizes > 0) & (sizes <= len(nodes))).all()
             and sizes.sum() == len(nodes)
             and (nodes["feature"] < width).all()

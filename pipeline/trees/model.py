@@ -34,24 +34,37 @@ class TreeModel:
     def outputs(self) -> int:
         return len(self.ensemble.base)
 
-    def fill_margins(self, codes: Array, margins: Array, device: Device) -> None:
+    def codes(self, block: Block, reading: Reading, device: Device) -> Array:
+        return self._binner.codes(block, reading, device)
+
+    def packed(self, device: Device) -> Trees:
         if device.name not in self._packed:
             self._packed[device.name] = self.ensemble.packed(self.binning, device)
+        return self._packed[device.name]
+
+    def fill_margins(self, codes: Array, margins: Array, device: Device) -> None:
         margins[...] = device.upload(self.ensemble.base)[:, None]
         if self.ensemble.rounds:
-            device.kernels.predict(codes, self._packed[device.name], margins)
+            device.kernels.predict(codes, self.packed(device), margins)
+        if self.ensemble.averaged:
+            margins /= self.ensemble.rounds
 
     def margins(self, block: Block, reading: Reading, device: Device) -> Array:
         """float64[outputs, rows]."""
         margins = device.xp.empty((self.outputs, block.rows))
-        self.fill_margins(self._binner.codes(block, reading, device), margins, device)
+        self.fill_margins(self.codes(block, reading, device), margins, device)
         return margins
 
     def importances(self) -> np.ndarray:
-        """Each feature's share of the total gain."""
-        splits = self.ensemble.nodes[self.ensemble.nodes["feature"] >= 0]
-        gains = np.bincount(splits["feature"], splits["gain"], self.schema.width)
-        return np.asarray(gains / (gains.sum() or 1.0))
+        """Each feature's share of the total gain. In a forest all trees count equally."""
+
+        def shares(nodes: np.ndarray) -> np.ndarray:
+            gains = np.bincount(nodes["feature"] + 1, nodes["gain"], self.schema.width + 1)[1:]
+            return np.asarray(gains / (gains.sum() or 1.0))
+
+        cuts = self.ensemble.roots[1:-1] if self.ensemble.averaged else []
+        total = np.sum([shares(part) for part in np.split(self.ensemble.nodes, cuts)], axis=0)
+        return np.asarray(total / (total.sum() or 1.0))
 
     def to_contents(self) -> Contents:
         header, arrays = self.binning.to_contents()
