@@ -111,5 +111,5 @@ class Coordinates:
         slope = self._metric.slope(gradient)
         return self._xp.stack([slope, -slope]) + self._l1_slope if self._split else slope[None]
 
-    def l1_change(self, moved: Array) -> float:
-        return float((self._l1_slope * moved).sum()) if self._split else 0.0
+    def l1_change(self, moved: Array) -> Array:
+        return (self._l1_slope * moved).sum() if self._split else 0.0

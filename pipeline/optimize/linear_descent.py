@@ -10,10 +10,9 @@ from tallywood.kernels.records import Array
 from tallywood.optimize.lbfgsb import minimize
 from tallywood.optimize.linear_coordinates import Coordinates
 
-# Two values of the objective differ by rounding well before its gradient does. These are shares
-# of the objective's size.
-_TRUST_GRADIENTS_BELOW = 1e-8
-_VALUE_NOISE = 1e-11
+# Near the optimum, rounding hides the difference of two values long before it hides the gradient.
+# Differences below this share of the objective are taken from the gradients.
+_LEAST_DIFFERENCE = 1e-10
 
 
 def corrections(variables: int) -> int:
@@ -29,9 +28,12 @@ class Point(NamedTuple):
 
 
 class _Trial(NamedTuple):
+    """A point in the optimiser's terms, which include the L1 penalty."""
+
     point: Point
-    change: float  # of the whole objective, from the start
-    precise: bool
+    moved: Array
+    slope: Array
+    change: float  # of the objective, from the start
 
 
 class _Crossed(Exception):
@@ -39,7 +41,10 @@ class _Crossed(Exception):
 
 
 class Descent:
-    """`here` is the best point so far, and `converged` says whether it meets the tolerance."""
+    """`here` is the best point so far, and `converged` says whether it meets the tolerance.
+
+    `crossed` marks the coefficients that were taken for free in error, if that ended the run.
+    """
 
     def __init__(
         self,
@@ -50,10 +55,11 @@ class Descent:
         size: float,
     ) -> None:
         """`size` is the objective's, which the tolerance and rounding are measured against."""
-        self._xp, self._start, self._coordinates = xp, start, coordinates
-        self._evaluate, self._size = evaluate, size
-        self._best = self._latest = _Trial(start, 0.0, precise=True)
+        self._xp, self._coordinates, self._evaluate, self._size = xp, coordinates, evaluate, size
+        slope = coordinates.slope(start.gradient)
+        self._best = self._latest = _Trial(start, xp.zeros_like(slope), slope, 0.0)
         self.converged = False
+        self.crossed: Array | None = None
 
     @property
     def here(self) -> Point:
@@ -62,7 +68,7 @@ class Descent:
     def run(self, tolerance: float, iterations: int, goes_on: Callable[[Point], bool]) -> None:
         """`goes_on` hears of each iteration."""
         xp, coordinates = self._xp, self._coordinates
-        slope, enough = coordinates.slope(self._start.gradient), tolerance * self._size**0.5
+        slope, enough = self._best.slope, tolerance * self._size**0.5
         projected = xp.clip(-slope, coordinates.lower, coordinates.upper)
         steepest = float(abs(projected).max())
         self.converged = steepest <= enough
@@ -77,14 +83,12 @@ class Descent:
                 return 0.0, first.pop()
             ends = (variables <= lower, variables >= upper) if coordinates.is_boxed else (None,) * 2
             moved = variables * unit
-            self._try(coordinates.coefficients(moved, *ends), coordinates.l1_change(moved))
-            point, change, _ = self._latest
-            return change / unit / unit, coordinates.slope(point.gradient) / unit
+            self._try(coordinates.coefficients(moved, *ends), moved)
+            return self._latest.change / unit / unit, self._latest.slope / unit
 
         def accept(_: object) -> None:
-            gain, self._best = self._best.change - self._latest.change, self._latest
-            drowned = not self._best.precise and gain < _VALUE_NOISE * self._size
-            if not goes_on(self.here) or drowned:
+            self._best = self._latest
+            if not goes_on(self.here):
                 raise StopIteration
 
         try:
@@ -106,17 +110,20 @@ class Descent:
         left = xp.clip(-result.jac, lower - result.x, upper - result.x)
         self.converged = float(abs(left).max()) <= enough / unit
 
-    def _try(self, coefficients: Array, l1_change: float) -> None:
-        xp, start, coordinates = self._xp, self._start, self._coordinates
-        point, step = self._evaluate(coefficients), coefficients - start.coefficients
-        slopes = (start.gradient * step).sum(), (point.gradient * step).sum()
-        change, least, most = to_host(xp.stack([point.value - start.value, *slopes])).tolist()
-        # A convex function's change lies between these two, and a quadratic's half-way.
-        precise = abs(most - least) <= _TRUST_GRADIENTS_BELOW * self._size
-        precise &= abs(change - least) <= 2 * _TRUST_GRADIENTS_BELOW * self._size
-        self._latest = _Trial(
-            point, ((least + most) / 2 if precise else change) + l1_change, precise
+    def _try(self, coefficients: Array, moved: Array) -> None:
+        xp, best, coordinates = self._xp, self._best, self._coordinates
+        point, step = self._evaluate(coefficients), moved - best.moved
+        slope = coordinates.slope(point.gradient)
+        sums = (
+            point.value - best.point.value + coordinates.l1_change(step),
+            (best.slope * step).sum(),
+            (slope * step).sum(),
         )
+        change, least, most = to_host(xp.stack(sums)).tolist()
+        # A convex function's change lies between these two, and a quadratic's half-way.
+        if abs(most - least) + abs(change - least) <= _LEAST_DIFFERENCE * self._size:
+            change = (least + most) / 2
+        self._latest = _Trial(point, moved, slope, best.change + change)
         if coordinates.is_guess and self._latest.change < self._best.change:
             outside = (coefficients < coordinates.floor) | (coefficients > coordinates.ceiling)
             if bool(outside.any()):
@@ -126,7 +133,7 @@ class Descent:
         """To where the last step first met a bound. By convexity, that is still a gain."""
         xp, inside, trial = self._xp, self.here.coefficients, self._latest.point.coefficients
         clipped = xp.clip(trial, self._coordinates.floor, self._coordinates.ceiling)
-        crossed = clipped != trial
+        crossed = self.crossed = clipped != trial
         shares = xp.where(
             crossed, (clipped - inside) / xp.where(crossed, trial - inside, 1), np.inf
         )

@@ -103,6 +103,7 @@ class _Solver:
         self.shiftable = job.device.upload(unbounded.all(axis=0)) if outputs > 1 else None
         self.credit = _FIRST_CREDIT if whitens else -math.inf
         self.iterations, self._report_due = 0, 0.0
+        self._trusted: Array = True  # not among those that the latest steps took past a bound
 
     def _start(self, done: Progress | None) -> Array:
         objective, upload = self.objective, self.job.device.upload
@@ -185,7 +186,7 @@ class _Solver:
         free, guesses = self.unbounded, False
         if hessian is not None and self._affords(4 * len(hessian) ** 3):
             guesses = began > 0 and not bool(free.all())
-            free = self._inside(here.coefficients) if guesses else free
+            free = self._inside(here.coefficients) & self._trusted if guesses else free
             metric = Whitening(xp, hessian, free)
 
         def goes_on(point: Point) -> bool:
@@ -198,6 +199,7 @@ class _Solver:
         coordinates = Coordinates(xp, here.coefficients, self.limits, free, metric)
         descent = Descent(xp, here, coordinates, self._evaluate, size)
         descent.run(self.settings.tolerance, until - began, goes_on)
+        self._trusted = True if descent.crossed is None else self._trusted & ~descent.crossed
         return descent
 
     def solve(self, done: Progress | None) -> None:
