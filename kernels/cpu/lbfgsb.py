@@ -135,7 +135,7 @@ def _walk(state: Any, times: Array, indices: Array, order: Array, path: Any) -> 
     column, moved = np.empty(2 * pairs), np.zeros(2 * pairs)
     minimum = np.inf
     for rank in range(len(order)):
-        time, index = np.float64(times[order[rank]]), np.int64(indices[order[rank]])
+        time, index = np.float64(times[order[rank]]), int(np.int64(indices[order[rank]]))
         g = np.float64(gradient[index])
         _gather(history, oldest, index, column)
         dd, dd_history, da = dd - g * g, 0.0, 0.0

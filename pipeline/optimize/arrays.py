@@ -56,8 +56,9 @@ class Space:
         with self.x0.device if self.device.is_gpu else self.device.active():
             yield
 
-    def place(self, data: Any) -> Array:
-        array = as_array(data)
+    def place(self, array: Array, name: str) -> Array:
+        if array.dtype.kind not in "biuf":
+            raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
         return self.xp.asarray(array) if self.device.is_gpu else to_host(array)
 
     def index(self, flat: int) -> str:
@@ -65,10 +66,8 @@ class Space:
         return str(index if len(index) > 1 else flat)
 
     def flat_gradient(self, gradient: Any) -> Array:
-        if not isinstance(gradient, self.xp.ndarray):
-            gradient = self.place(gradient)
-        if gradient.dtype.kind not in "biuf":
-            raise TypeError(f"fun's gradient must hold real numbers, not {gradient.dtype}")
+        if not (isinstance(gradient, self.xp.ndarray) and gradient.dtype == self.dtype):
+            gradient = self.place(as_array(gradient), "fun's gradient")
         if gradient.shape != self.shape and (gradient.size != self.size or gradient.ndim > 1):
             raise ValueError(f"fun's gradient has shape {gradient.shape}, but x0 has {self.shape}")
         return self.xp.ascontiguousarray(gradient, self.dtype).ravel()

@@ -1,5 +1,6 @@
 """Bounds, in any of the accepted forms, as two checked vectors."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,8 +47,12 @@ def _ends(bounds: Any, size: int) -> tuple[Any, Any]:
         return None, None
     if isinstance(bounds, Bounds):
         return bounds.lb, bounds.ub
-    if not isinstance(bounds, tuple | list):
-        bounds = as_array(bounds) if hasattr(bounds, "shape") else list(bounds)
+    if getattr(bounds, "ndim", 0):
+        bounds = as_array(bounds)
+    elif not isinstance(bounds, Iterable):
+        raise TypeError(f"bounds must be {_FORMS}, not {bounds!r}")
+    elif not isinstance(bounds, tuple):
+        bounds = list(bounds)
     if not _lists_pairs(bounds, size):
         return bounds[0], bounds[1]
     if len(bounds) != size:
@@ -66,9 +71,7 @@ def _vector(end: Any, name: str, absent: float, space: Space) -> Array:
     array = as_array(end)
     if array.dtype == object:
         array = np.where(np.equal(array, np.array(None)), absent, array).astype(float)
-    if array.dtype.kind not in "biuf":
-        raise TypeError(f"The {name} bounds must be real numbers, not {array.dtype}")
-    array = space.place(array)
+    array = space.place(array, f"The {name} bounds")
     if array.size != 1 and array.shape != (space.size,):
         try:
             array = space.xp.broadcast_to(array, space.shape)

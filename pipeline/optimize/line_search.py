@@ -123,6 +123,6 @@ def search(
         step = min(step, longest)
         if other and (not low < step < high or high - low <= _NARROWEST * high):
             step, settling = best.step, True
-        if not step > 0:
+        if not step > 0 or (settling and best.value >= origin.value):
             break
     return Outcome(None, retreat < 1)
