@@ -22,7 +22,7 @@ from tallywood.data.columns import (
 )
 from tallywood.data.sparse import SparseRows, is_sparse, row_count
 from tallywood.device import Device, is_on_gpu
-from tallywood.io.parquet import ParquetPart
+from tallywood.io.part import FilePart
 from tallywood.kernels.records import Array
 
 LARGEST_VALUE = 1e150  # of a target or weight: squares and products must stay finite
@@ -32,7 +32,7 @@ LARGEST_VALUE = 1e150  # of a target or weight: squares and products must stay f
 class Partition:
     """Raw rows. The other three are columns of their own, or names in `features`."""
 
-    features: Any  # a frame, a 2-D array or a ParquetPart
+    features: Any  # a frame, a 2-D array or a FilePart
     target: Any = None
     weight: Any = None
     base_margin: Any = None
@@ -48,6 +48,7 @@ class Reading:
     classes: bool = False  # the target holds labels
     target_name: str = "y"
     weight_name: str = "sample_weight"
+    known: tuple[Any, ...] = ()  # a fitted model's labels for each feature, then the target's
 
     def describe(self, feature: int) -> str:
         return f"Column {feature if self.names is None else self.names[feature]!r}"
@@ -125,10 +126,11 @@ def _pieces(
         features = features.tocsr()
         feature_bytes = 32 * features.nnz // max(features.shape[0], 1)
     step = max(1, size // (feature_bytes + 48))
-    if isinstance(features, ParquetPart):
+    if isinstance(features, FilePart):
         extra = [name for name in sides if name is not None]
         columns = list(dict.fromkeys([*(reading.names or features.names), *extra]))
-        for frame in features.read(columns, step, device.is_gpu):
+        known = dict(zip([*(reading.names or features.names), target], reading.known, strict=False))
+        for frame in features.read(columns, step, device.is_gpu, known):
             yield Partition(frame, *sides)
             del frame
         return

@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 from tallywood.cluster.team import Team
@@ -17,9 +17,10 @@ Learned = TypeVar("Learned")
 class Dataset:
     """A table to train on, validate on or score.
 
-    `source` is a Parquet file, folder, glob or fsspec URL (or a list of them), or a frame or array
-    of any supported library. `target`, `weight` and `base_margin` (which a linear model adds to
-    each row's margin) name its columns, or are columns of their own. `columns` limits the features.
+    `source` is a Parquet or CSV file, folder, glob or fsspec URL (or a list of them), or a frame or
+    array of any supported library. `target`, `weight` and `base_margin` (which a linear model adds
+    to each row's margin) name its columns, or are columns of their own. `columns` limits the
+    features. `storage_options` go to fsspec; `column_types` settle CSV columns that leave doubt.
 
     The first fit reads the source and keeps its binned pages on the workers, so a later fit with
     the same `max_bin` reads nothing. They are freed by `close`, or when the Dataset is dropped.
@@ -33,8 +34,18 @@ class Dataset:
         weight: Any = None,
         base_margin: Any = None,
         columns: Sequence[str] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        column_types: Mapping[str, str] | None = None,
     ) -> None:
-        self.source: Source = open_source(source, target, weight, columns, base_margin)
+        self.source: Source = open_source(
+            source,
+            target,
+            weight,
+            columns,
+            base_margin,
+            storage_options=storage_options,
+            column_types=column_types,
+        )
         self._forget()
 
     def _forget(self) -> None:

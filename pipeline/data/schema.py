@@ -1,6 +1,6 @@
 """What a model knows of its columns: names, categories, and bin edges."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -44,14 +44,17 @@ class Schema:
         """How to take these columns from another table: by name if both sides have names."""
         names = source.names
         if self.names is not None and source.present is not None:
-            require_columns(self.names, source.present)
-            names = self.names
+            names = source.spelled(self.names)
+            require_columns(names, source.present)
         elif source.width != self.width:
             raise ValueError(
                 f"X has {source.width} features, but {owner} is expecting {self.width} features "
                 "as input."
             )
-        return source.reading(names, self.missing, classes=self.classes is not None, linear=linear)
+        reading = source.reading(
+            names, self.missing, classes=self.classes is not None, linear=linear
+        )
+        return replace(reading, known=(*self.categories, self.classes))
 
     def encode(self, block: Block, reading: Reading, device: Device) -> list[Array]:
         """The features as 2-D numbers. A category is its place, and an unknown one is NaN."""

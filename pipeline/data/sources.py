@@ -3,7 +3,7 @@
 import os
 import warnings
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
@@ -19,7 +19,8 @@ from tallywood.data.blocks import Partition, Reading, column_names, require_colu
 from tallywood.data.columns import is_array
 from tallywood.data.sparse import is_sparse, row_count
 from tallywood.device import is_on_gpu
-from tallywood.io.parquet import ParquetPart, discover
+from tallywood.io import files
+from tallywood.io.part import FilePart, respell
 
 MAX_FEATURES = 65_535
 MAX_SPARSE_FEATURES = 2**24
@@ -72,15 +73,22 @@ class Source:
         target, weight = self.name_of(self.target, "y"), self.name_of(self.weight, "sample_weight")
         return Reading(names, len(names) if names else self.width, missing, classes, target, weight)
 
+    def spelled(self, names: tuple[str, ...]) -> tuple[str, ...]:
+        """A model's column names as this table has them."""
+        return names
+
     def name_of(self, values: Any, default: str) -> str:
         name = values if isinstance(values, str) else getattr(values, "name", None)
         return name if isinstance(name, str) and not is_dask_array(values) else default
 
 
-class ParquetSource(Source):
+class FileSource(Source):
     can_change = True
 
-    def parts(self, at_least: int) -> list[ParquetPart]:
+    def spelled(self, names: tuple[str, ...]) -> tuple[str, ...]:
+        return respell(names, self.present or ())
+
+    def parts(self, at_least: int) -> list[FilePart]:
         rows = sum(file.rows for file in self.features)
         size = max(1, min(_PARTITION_CELLS // self.width, rows // at_least))
         return [part for file in self.features for part in file.cut(-(-file.rows // size))]
@@ -191,7 +199,7 @@ def _require_same_length(features: int, side: int) -> None:
 
 def is_path(data: object) -> bool:
     paths = data if isinstance(data, list | tuple) and data else [data]
-    return all(isinstance(path, str | os.PathLike) for path in paths)
+    return all(isinstance(path, str | os.PathLike | FilePart) for path in paths)
 
 
 def _in_memory(data: Any) -> Any:
@@ -262,6 +270,9 @@ def open_source(
     weight: Any = None,
     columns: Sequence[str] | None = None,
     base_margin: Any = None,
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+    column_types: Mapping[str, str] | None = None,
 ) -> Source:
     """Checks what can be known without reading rows."""
     sides = [
@@ -276,10 +287,12 @@ def open_source(
             raise ValueError(
                 "With files, give the target, the weight and base_margin as column names"
             )
-        kind, data = ParquetSource, discover(data)
-        present = list(
-            dict.fromkeys(name for file in data for name in (*file.names, *file.constants))
-        )
+        kind, data = FileSource, files.discover(data, storage_options, column_types)
+        present = files.column_names(data)
+        sides = [side and respell([side], present)[0] for side in sides]
+        columns = columns and respell([columns] if isinstance(columns, str) else columns, present)
+    elif storage_options or column_types:
+        raise ValueError("storage_options and column_types apply to files, not to frames or arrays")
     else:
         kind = DaskSource if dask.is_dask_collection(data) else Source
         data = data if kind is DaskSource else _in_memory(data)

@@ -13,10 +13,11 @@ from tallywood.cluster.worker import Placement
 from tallywood.data.blocks import Block, Partition, Reading, read_blocks
 from tallywood.data.budget import Budget
 from tallywood.data.schema import Schema
-from tallywood.data.sources import DaskSource, ParquetSource, Source, is_dask_array
+from tallywood.data.sources import DaskSource, FileSource, Source, is_dask_array
+from tallywood.data.sparse import row_count
 from tallywood.device import Device, is_on_gpu, to_host
 from tallywood.io.model_file import Contents
-from tallywood.io.parquet import ParquetPart
+from tallywood.io.part import FilePart
 from tallywood.kernels.records import Array
 
 _SMALL_CELLS = 2**16  # a table of this size fits any budget, so none is measured
@@ -52,24 +53,26 @@ class _Predictor:
     output: Output
     reading: Reading
     placement: Placement
+    margin_column: str | None = None
 
-    def _values(self, features: Any) -> Array:
+    def _values(self, features: Any, base_margin: Any) -> Array:
         """On the GPU for rows that were there, and else on the host."""
         device = self.placement.device(alone=False)
-        rows = features.rows if isinstance(features, ParquetPart) else len(features)
+        rows = features.rows if isinstance(features, FilePart) else row_count(features)
         if not rows:
             return self.output.empty(0)
         with device.active():
             small = rows * self.reading.width <= _SMALL_CELLS
             size = 2**30 if small else Budget.measure(self.placement, device).block_bytes
-            blocks = read_blocks(Partition(features), self.reading, device, size)
+            partition = Partition(features, base_margin=self.margin_column or base_margin)
+            blocks = read_blocks(partition, self.reading, device, size)
             parts = (self.output.compute(block, self.reading, device) for block in blocks)
             stay = is_on_gpu(features) and device.is_gpu
             kept = [part if stay else to_host(part) for part in parts]
             return kept[0] if len(kept) == 1 else np.concatenate(kept)
 
-    def array(self, features: Any) -> Array:
-        values, labels = self._values(features), self.output.labels
+    def array(self, features: Any, base_margin: Any = None) -> Array:
+        values, labels = self._values(features, base_margin), self.output.labels
         if not is_on_gpu(features) or (labels is not None and labels.dtype.kind not in "biuf"):
             return values if labels is None else labels[to_host(values)]
         import cupy
@@ -78,8 +81,8 @@ class _Predictor:
             cupy.asarray(values) if labels is None else cupy.asarray(labels)[cupy.asarray(values)]
         )
 
-    def frame(self, features: Any, index: Any = None) -> Any:
-        library, values = pd, self._values(features)
+    def frame(self, features: Any, index: Any = None, base_margin: Any = None) -> Any:
+        library, values = pd, self._values(features, base_margin)
         if is_on_gpu(features):
             import cudf as library  # type: ignore[no-redef]
         if self.output.columns is not None:
@@ -92,32 +95,54 @@ class _Predictor:
         return answer
 
 
-def _frame_of_part(part: tuple[ParquetPart, int], predictor: _Predictor) -> Any:
+def _frame_of_part(part: tuple[FilePart, int], predictor: _Predictor) -> Any:
     return predictor.frame(part[0], pd.RangeIndex(part[1], part[1] + part[0].rows))
 
 
-def _frame(features: Any, predictor: _Predictor) -> Any:
-    return predictor.frame(features)
+def _frame(features: Any, predictor: _Predictor, base_margin: Any) -> Any:
+    return predictor.frame(features, base_margin=base_margin)
 
 
-def _array(features: Any, predictor: _Predictor) -> Array:
-    return predictor.array(features)
+def _array(features: Any, predictor: _Predictor, base_margin: Any) -> Array:
+    return predictor.array(features, base_margin)
+
+
+def _cut_like(features: Any, base_margin: Any) -> Any:
+    """Base margins as a Dask collection with the partitions of the features."""
+    if is_dask_array(features):
+        import dask.array as da
+
+        values = da.asarray(base_margin)
+        values = values[:, None] if values.ndim == 1 else values
+        known = not np.isnan(values.shape[0] + features.shape[0])
+        return values.rechunk((features.chunks[0], -1)) if known else values
+    if is_dask_array(base_margin) or getattr(base_margin, "npartitions", 0) != features.npartitions:
+        raise ValueError(
+            "To predict on a Dask frame, give base_margin as the name of one of its columns, or as "
+            "a Dask series with the same partitions"
+        )
+    return base_margin
 
 
 def predict(source: Source, reading: Reading, output: Output, placement: Placement) -> Any:
-    predictor, features = _Predictor(output, reading, placement), source.features
-    if not isinstance(source, DaskSource | ParquetSource):
-        return predictor.array(features)
+    features, margins = source.features, source.base_margin
+    column, margins = (margins, None) if isinstance(margins, str) else (None, margins)
+    predictor = _Predictor(output, reading, placement, column)
+    if not isinstance(source, DaskSource | FileSource):
+        return predictor.array(features, margins)
+    margins = None if margins is None else _cut_like(features, margins)
     shared = literal(predictor)  # one task, so that each worker fetches the model once
     if is_dask_array(features):
         meta = predictor.array(features._meta)
         axes = (
             {"drop_axis": 1} if meta.ndim == 1 else {"chunks": (features.chunks[0], meta.shape[1:])}
         )
-        return features.map_blocks(_array, shared, meta=meta, dtype=meta.dtype, **axes)
+        return features.map_blocks(_array, shared, margins, meta=meta, dtype=meta.dtype, **axes)
     if isinstance(source, DaskSource):
         meta = predictor.frame(features._meta)
-        return features.map_partitions(_frame, shared, meta=meta, enforce_metadata=False)
+        return features.map_partitions(
+            _frame, shared, margins, meta=meta, align_dataframes=False, enforce_metadata=False
+        )
     import dask.dataframe as dd
 
     parts = [part for part in source.parts(1) if part.rows] or source.features[:1]
