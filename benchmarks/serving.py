@@ -57,7 +57,7 @@ def exported(model, name):
     path = Path(FOLDER) / f"{name}.json"
     model.fit(*make(xp, ROWS[DEVICE]["train"], FEATURES)).export(path)
     booster = xgboost.Booster(model_file=path)
-    booster.set_param({"device": DEVICE, "nthread": CPU_COUNT})
+    booster.set_param({"device": DEVICE})
     print(f"{name}: {len(model.model_.ensemble.nodes):,} nodes")
     return model, booster, path
 
@@ -66,6 +66,13 @@ def exported(model, name):
 def boosted():
     model = tw.BoostingClassifier(n_estimators=500, max_depth=8, device=DEVICE, verbosity=0)
     return exported(model, "500 trees of depth 8")
+
+
+def batches(X, booster):
+    """All rows and then one, with XGBoost on the threads that suit each."""
+    for rows, threads in ((X, CPU_COUNT), (X[:1], 1)):
+        booster.set_param({"nthread": threads})
+        yield rows
 
 
 def predictions(name, model, booster, path):
@@ -78,7 +85,7 @@ def predictions(name, model, booster, path):
         method = "predict_proba" if hasattr(loaded, "predict_proba") else "predict"
     else:
         loaded = None
-    for rows in (X, X[:1]):
+    for rows in batches(X, booster):
         if loaded is not None:  # at its best layout and chunk size for a batch of this kind
             tuned = loaded.optimize(data=rows[:500_000], predict_method=method)
             peers["nvforest"] = getattr(tuned, method)
@@ -97,7 +104,7 @@ def forest():
 def shap():
     model, booster, _ = boosted()
     X, _ = make(xp, ROWS[DEVICE]["shap"], FEATURES, seed=1)
-    for rows in (X, X[:1]):
+    for rows in batches(X, booster):
         explain = partial(booster.predict, xgboost.DMatrix(rows), pred_contribs=True)
         race("SHAP", rows, model.explain, {"xgboost": lambda _, explain=explain: explain()})
 

@@ -137,8 +137,9 @@ def write(file: BinaryIO, model: PortableTrees | PortableLinear) -> None:
     graph, signature, features = _Graph(), model.signature, "X"
     if not np.isnan(signature.missing):
         numeric = [labels is None for labels in signature.categories]
-        absent = graph.add("Equal", features, np.where(numeric, signature.missing, np.nan))
-        features = graph.add("Where", absent, np.array(np.nan), features)
+        for value in (signature.missing, np.float32(signature.missing)):  # as each type holds it
+            absent = graph.add("Equal", features, np.where(numeric, float(value), np.nan))
+            features = graph.add("Where", absent, np.array(np.nan), features)
     if isinstance(model, PortableTrees):
         margins = _tree_margins(graph, features, model)
     else:

@@ -9,6 +9,7 @@ import numpy as np
 from tallywood.io.portable import PortableTrees, Signature, Tree
 
 _LARGEST = float(np.finfo(np.float32).max)
+_BELOW_ALL = -1e39  # JSON has no infinity, but this becomes one as a float32
 _NO_PARENT = 2**31 - 1
 
 
@@ -42,13 +43,12 @@ def _tree(number: int, tree: Tree, width: int) -> dict[str, Any]:
             "Export to LightGBM or ONNX, or rescale the target and the weights."
         )
     # Listed categories go right. So do all numbers in a split that only sets missing ones apart.
-    endless = tree.threshold == np.inf
-    tree = tree._replace(threshold=np.where(endless, -np.inf, tree.threshold))
-    tree = tree.swapped(endless | (tree.has_set & ~tree.missing_left))
+    tree = tree.swapped((tree.threshold == np.inf) | (tree.has_set & ~tree.missing_left))
     inner, has_set = tree.feature >= 0, tree.has_set
     parents = np.full(len(inner), _NO_PARENT)
     parents[tree.left[inner]] = parents[tree.left[inner] + 1] = np.flatnonzero(inner)
-    limits = np.where(has_set, 0, _next_float32(tree.threshold))
+    limits = np.where(has_set, 0, _next_float32(tree.threshold)).astype(float)
+    limits[limits == np.inf] = _BELOW_ALL
     sizes = [len(members) for members in tree.sets.values()]
     arrays = {
         "base_weights": tree.value.astype(np.float32),

@@ -24,8 +24,6 @@ class Tours(NamedTuple):
 
     allowed: Array  # uint32[nodes, 8]: the codes that meet the condition
     shares: Array  # float64[nodes]: the part of the cover that meets it
-    splits: Array  # int32[nodes, 2]: the feature (-1 for a leaf) and the left child
-    roots: Array  # int64[trees + 1]
     steps: Array  # int32[steps, 3]: the feature, and the nodes of its old and its new condition
     starts: Array  # int64[trees + 1], into steps
     # float64[nodes, columns], zero but in leaves, in units of the sums and over CERTAIN.

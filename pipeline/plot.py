@@ -58,9 +58,9 @@ def _sample(model: Any, X: Any, rows: int) -> pd.DataFrame:
     """At most that many rows of the model's features, the same ones each time."""
     check_is_fitted(model)
     source = open_source(X)
-    if type(source) is not Source:
+    if type(source) is not Source or source.is_sparse:
         raise TypeError(
-            "Pictures take rows that are in memory. Pass a sample, such as "
+            "Pictures take dense rows in memory. Pass a sample, such as "
             "frame.sample(frac=0.01).compute()"
         )
     names, table = model.model_.schema.reading(source, type(model).__name__).names, source.features

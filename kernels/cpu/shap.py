@@ -1,4 +1,4 @@
-"""Exact TreeSHAP values and leaf numbers of binned rows. `kernels.tours` describes the method."""
+"""Exact TreeSHAP values of binned rows. `kernels.tours` describes the method."""
 
 import numpy as np
 
@@ -57,7 +57,7 @@ def _shap(start: int, stop: int, codes: Array, tours: Tours, sums: Array) -> Non
     for tile in range(start, stop, _TILE):
         rows = min(_TILE, stop - tile)
         own = np.zeros((outputs, len(codes), rows), np.int64)
-        for tree in range(len(tours.roots) - 1):
+        for tree in range(len(tours.starts) - 1):
             for column in range(columns):
                 output = (tree * columns + column) % outputs
                 for lap in range(len(tours.points)):
@@ -74,23 +74,3 @@ def shap_sums(codes: Array, tours: Tours, outputs: int) -> Array:
     cost = 4 * len(tours.steps) * len(tours.points) * tours.values.shape[1]
     spread(_shap, codes.shape[1], cost, codes, tours, sums)
     return sums
-
-
-@kernel
-def _leaves(start: int, stop: int, codes: Array, tours: Tours, found: Array) -> None:
-    splits, allowed = tours.splits, tours.allowed
-    for tile in range(start, stop, _TILE):
-        for tree in range(found.shape[1]):
-            for row in range(tile, min(tile + _TILE, stop)):
-                node = tours.roots[tree]
-                while splits[node, 0] >= 0:
-                    left = splits[node, 1]
-                    node = left + 1 - _meets(allowed, left, codes[row, splits[node, 0]])
-                found[row, tree] = node - tours.roots[tree]
-
-
-def leaves(codes: Array, tours: Tours) -> Array:
-    """From uint8[rows, row bytes], each leaf's number in its tree as int32[rows, trees]."""
-    found = np.empty((len(codes), len(tours.roots) - 1), np.int32)
-    spread(_leaves, len(codes), 30 * found.shape[1], codes, tours, found)
-    return found

@@ -1,4 +1,4 @@
-// Exact TreeSHAP values and leaf numbers; tours.py describes the method.
+// Exact TreeSHAP values; tours.py describes the method.
 // A block takes a row a thread through one lap of one tree. All that a step needs but the row's
 // code is the same for every row, so the block works it out once, for a batch of steps at a time.
 // VARIANTS POINTS=4
@@ -69,17 +69,4 @@ KERNEL __launch_bounds__(THREADS) shap_sums(
     }
   }
   if (owed) atomicAdd(sums + feature * rows, (u64)owed);
-}
-
-KERNEL leaves(
-    const u8* __restrict__ codes, i64 row_bytes, i64 rows, const unsigned* __restrict__ allowed,
-    const int2* __restrict__ splits, const i64* __restrict__ roots, i64 trees, int* found) {
-  FOR_EACH_ROW(cell, rows * trees) {
-    const u8* row = codes + cell / trees * row_bytes;
-    const int root = roots[cell % trees];
-    int node = root;
-    for (int2 split = splits[node]; split.x >= 0; split = splits[node])
-      node = split.y + goes_right(allowed + 8LL * split.y, row[split.x]);
-    found[cell] = node - root;
-  }
 }

@@ -1,6 +1,6 @@
 import cupy as cp
 
-from tallywood.kernels.cuda.launch import ceil_div, kernel, launch, sweep
+from tallywood.kernels.cuda.launch import ceil_div, kernel, launch
 from tallywood.kernels.records import Array
 from tallywood.kernels.tours import CERTAIN, POINTS, Tours
 
@@ -9,19 +9,10 @@ _THREADS = 256
 
 def shap_sums(codes: Array, tours: Tours, outputs: int) -> Array:
     sums = cp.zeros((outputs, *codes.shape), cp.int64)
-    trees, laps, columns = len(tours.roots) - 1, len(tours.points), tours.values.shape[1]
+    trees, laps, columns = len(tours.starts) - 1, len(tours.points), tours.values.shape[1]
     # Blocks that run together share their rows, whose sums then stay in the L2 cache.
     grid = trees * columns * laps, ceil_div(codes.shape[1], _THREADS)
     tables = tours.allowed, tours.shares, tours.steps, tours.starts, tours.values, tours.points
     arguments = codes, *codes.shape, *tables, laps, columns, outputs, CERTAIN, sums
     launch(kernel("shap", "shap_sums", POINTS=POINTS), grid, _THREADS, *arguments)
     return sums
-
-
-def leaves(codes: Array, tours: Tours) -> Array:
-    rows, trees = len(codes), len(tours.roots) - 1
-    found = cp.empty((rows, trees), cp.int32)
-    arguments = codes, codes.shape[1], rows, tours.allowed, tours.splits, tours.roots, trees, found
-    function = kernel("shap", "leaves", POINTS=POINTS)
-    sweep(function, ceil_div(found.size, _THREADS), _THREADS, *arguments)
-    return found

@@ -113,6 +113,9 @@ class TreeServing(Serving):
     def _shap_values(self) -> Compute:
         return partial(explanation.shap_values, self.model_)
 
+    def _link(self) -> Link:
+        return "identity" if self.model_.ensemble.averaged else super()._link()
+
     def _portable(self, signature: Signature, format: str) -> PortableTrees:
         return description.portable(self.model_, signature)
 

@@ -14,9 +14,13 @@ from tallywood.trees.model import TreeModel
 IMPORTANCES = ("gain", "count", "cover")
 
 
-def node_values(ensemble: Ensemble, span: slice = slice(None)) -> np.ndarray:
+def _values(ensemble: Ensemble) -> np.ndarray:
+    return ensemble.shares if ensemble.shares.shape[1] else ensemble.nodes["value"][:, None]
+
+
+def addends(ensemble: Ensemble) -> np.ndarray:
     """float64[nodes, columns]. Column c of tree t adds to output (t * columns + c) % outputs."""
-    return ensemble.nodes["value"][span, None]
+    return np.asarray(_values(ensemble) / (ensemble.rounds if ensemble.averaged else 1))
 
 
 def importances(model: TreeModel, kind: str) -> np.ndarray:
@@ -47,7 +51,7 @@ def _going(model: TreeModel, node: int, left: bool) -> list[int]:
 def node_table(model: TreeModel, trees: range, names: pd.Index) -> pd.DataFrame:
     ensemble = model.ensemble
     span = slice(ensemble.roots[trees.start], ensemble.roots[trees.stop])
-    nodes, values = ensemble.nodes[span], node_values(ensemble, span)
+    nodes, values = ensemble.nodes[span], _values(ensemble)[span]
     tree, leaf = np.repeat(trees, ensemble.sizes[trees]), nodes["feature"] < 0
     categories = np.full(len(nodes), None, object)
     for node in np.flatnonzero(nodes["bin"] < 0).tolist():
@@ -73,7 +77,7 @@ def node_table(model: TreeModel, trees: range, names: pd.Index) -> pd.DataFrame:
 def portable(model: TreeModel, signature: Signature) -> PortableTrees:
     """The first round's leaves take in the starting values, which not every format has."""
     ensemble = model.ensemble
-    thresholds, values = _thresholds(ensemble.nodes, model.binning), node_values(ensemble)
+    thresholds, values = _thresholds(ensemble.nodes, model.binning), addends(ensemble)
     columns = values.shape[1]
 
     def trees() -> Iterator[Tree]:
@@ -87,7 +91,7 @@ def portable(model: TreeModel, signature: Signature) -> PortableTrees:
             for column in range(columns):
                 later, output = divmod(at * columns + column, model.outputs)
                 value = values[root:stop, column] + (0.0 if later else ensemble.base[output])
-                yield Tree(output, *rules, value, own["gain"], own["cover"], sets)
+                yield Tree(output, *rules, value, own["gain"] / columns, own["cover"], sets)
 
     used = np.unique(ensemble.nodes["feature"][~np.isnan(thresholds)]).tolist()
     edges = {feature: model.binning.thresholds(feature) for feature in used}

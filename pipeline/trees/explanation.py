@@ -11,38 +11,42 @@ from tallywood.device import Device
 from tallywood.kernels.cpu.threads import kernel
 from tallywood.kernels.records import Array
 from tallywood.kernels.tours import CERTAIN, MAX_PATH_FEATURES, POINTS, Tours
-from tallywood.trees.description import node_values
+from tallywood.trees.description import addends
 from tallywood.trees.model import TreeModel
 
 _CELLS_AT_ONCE = 2**24  # of integer sums; at three or more a row, the rows fit one CUDA grid
+_TREES_AT_ONCE = 16  # whose leaf numbers are held as float64
 _SUM_BITS = 57  # no step is worth more than 32 times its tree's largest leaf
 
 
 @kernel
 def _conditions(
-    nodes: Array, mask_of: Array, masks: Array, bins: Array, tours: Tours, reach: Array
+    trees: tuple[Array, Array, Array, Array], bins: Array, tours: Tours, reach: Array
 ) -> int:
     """Fills the tours' conditions and steps, and each node's share of its root's cover.
 
     Returns the most features on any path.
     """
-    allowed, shares, splits, steps = tours.allowed, tours.shares, tours.splits, tours.steps
+    nodes, roots, mask_of, masks = trees
+    allowed, shares, steps = tours.allowed, tours.shares, tours.steps
     parent, distinct = np.empty(len(nodes), np.int32), np.zeros(len(nodes), np.int32)
     length, first = np.zeros(len(nodes), np.int64), np.empty(len(nodes), np.int64)
-    for at in range(len(nodes) - 1, -1, -1):
-        if splits[at, 0] >= 0:
-            length[at] = 3 + length[splits[at, 1]] + length[splits[at, 1] + 1]
     most = 0
-    for tree in range(len(tours.roots) - 1):
-        root = tours.roots[tree]
+    for tree in range(len(roots) - 1):
+        root = roots[tree]
+        for at in range(roots[tree + 1] - 1, root, -1):
+            if nodes[at].feature >= 0:
+                left = root + nodes[at].left
+                length[at] = 3 + length[left] + length[left + 1]
         first[root] = tours.starts[tree]
-        for at in range(root, tours.roots[tree + 1]):
-            node, feature, left = nodes[at], splits[at, 0], splits[at, 1]
+        for at in range(root, roots[tree + 1]):
+            node = nodes[at]
+            feature, left = node.feature, root + node.left
             if feature < 0:
                 most = max(most, distinct[at])
                 continue
             old = at  # the condition that the path has put on this feature so far
-            while old != root and splits[parent[old], 0] != feature:
+            while old != root and nodes[parent[old]].feature != feature:
                 old = parent[old]
             last = bins[feature] - 1
             for word in range(8):
@@ -82,23 +86,21 @@ def _quadrature(path_features: int) -> np.ndarray:
 def _make_plan(model: TreeModel, device: Device) -> _Plan:
     ensemble = model.ensemble
     nodes, roots = ensemble.nodes, ensemble.roots
-    left = np.repeat(roots[:-1], ensemble.sizes) + nodes["left"]
     starts = np.concatenate([[0], np.cumsum(ensemble.sizes // 2 * 3)])
-    values = np.where(nodes["feature"][:, None] < 0, node_values(ensemble), 0.0)
+    values = np.where(nodes["feature"][:, None] < 0, addends(ensemble), 0.0)
     largest = np.maximum.reduceat(abs(values).max(axis=1), roots[:-1]).sum()
     unit = math.ldexp(1.0, max(math.frexp(largest)[1] - _SUM_BITS, -1074))
     tours = Tours(
         allowed=np.full((len(nodes), 8), 0xFFFFFFFF, np.uint32),
         shares=np.ones(len(nodes)),
-        splits=np.column_stack([nodes["feature"], left]).astype(np.int32),
-        roots=roots,
         steps=np.empty((starts[-1], 3), np.int32),
         starts=starts,
         values=values / unit / CERTAIN,
         points=_quadrature(0),
     )
     reach = np.ones(len(nodes))
-    most = _conditions(nodes, ensemble.mask_of, ensemble.masks, model.binning.bins, tours, reach)
+    trees = nodes, roots, ensemble.mask_of, ensemble.masks
+    most = _conditions(trees, model.binning.bins, tours, reach)
     means = np.add.reduceat(values * reach[:, None], roots[:-1])
     bias = ensemble.base + means.reshape(-1, model.outputs).sum(axis=0)
     tours = Tours(*map(device.upload, tours._replace(points=_quadrature(most))))
@@ -123,7 +125,7 @@ def shap_values(model: TreeModel, block: Block, reading: Reading, device: Device
             f"A path in this model splits on {plan.path_features} different features; explain "
             f"takes at most {MAX_PATH_FEATURES}. Fit with max_depth={MAX_PATH_FEATURES} or less."
         )
-    codes = model._binner.codes(block, reading, device)
+    codes = model.codes(block, reading, device)
     values = xp.empty((block.rows, model.outputs, width + 1))
     values[:, :, width] = plan.bias
     step = max(_CELLS_AT_ONCE // (model.outputs * (width + 2)), 1)
@@ -135,6 +137,15 @@ def shap_values(model: TreeModel, block: Block, reading: Reading, device: Device
 
 
 def leaf_numbers(model: TreeModel, block: Block, reading: Reading, device: Device) -> Array:
-    """int32[rows, trees]."""
-    codes = model._binner.codes(block, reading, device)
-    return device.primitives("shap").leaves(codes, _plan(model, device).tours)
+    """int32[rows, trees]: the prediction of each tree alone, with numbers in place of values."""
+    xp, packed, codes = device.xp, model.packed(device), model.codes(block, reading, device)
+    numbered = packed._replace(values=xp.arange(len(packed.values), dtype=np.float64)[:, None])
+    roots = packed.roots[xp.argsort(packed.roots[:, 0])]
+    found = xp.empty((block.rows, len(roots)), np.int32)
+    for first in range(0, len(roots), _TREES_AT_ONCE):
+        own = roots[first : first + _TREES_AT_ONCE]
+        trees = numbered._replace(roots=own, starts=xp.arange(len(own) + 1, dtype=np.int32))
+        reached = xp.zeros((len(own), block.rows))
+        device.kernels.predict(codes, trees, reached)
+        found[:, first : first + len(own)] = (reached - own[:, :1]).T
+    return found
