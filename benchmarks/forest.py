@@ -49,24 +49,30 @@ def race(name, kind, models, train, test):
     print(f"{name}: {'; '.join(cells)} -> {min(peers)[0] / ours:.1f}x", flush=True)
 
 
-def on_gpu(cases, trees, streams):
+def on_gpu(cases, default_trees, streams):
     import cuml
     import cupy as cp
 
     card = cp.cuda.runtime.getDeviceProperties(0)["name"].decode()
-    print(f"{card}, cuML {cuml.__version__}, {trees} trees, {BINS} bins")
+    print(f"{card}, cuML {cuml.__version__}, {BINS} bins")
     for case in cases:
-        shape, depth = case.split(":")
+        shape, depth, trees = (*case.split(":"), default_trees)[:3]
         rows, features = SHAPES[shape]
         X, y = make(cp, rows + HELD_OUT, features)
         kind = "Regressor" if shape == "year" else "Classifier"
         y = y + X[:, 0] * X[:, 2] + cp.sin(X[:, 4]) if kind == "Regressor" else y.astype(cp.int32)
-        common = {"n_estimators": trees, "max_depth": int(depth), "random_state": 0}
+        common = {"n_estimators": int(trees), "max_depth": int(depth), "random_state": 0}
         common["max_features"] = 1.0 if kind == "Regressor" else "sqrt"
         peer = getattr(cuml.ensemble, f"RandomForest{kind}")
         models = {"tallywood": getattr(tw, f"Forest{kind}")(max_bin=BINS, device="cuda", **common)}
         models |= {f"cuML, {n} streams": peer(n_bins=BINS, n_streams=n, **common) for n in streams}
-        race(case, kind, models, (X[:rows], y[:rows]), (X[rows:], y[rows:]))
+        race(
+            f"{shape}, depth {depth}, {trees} trees",
+            kind,
+            models,
+            (X[:rows], y[:rows]),
+            (X[rows:], y[rows:]),
+        )
         del X, y, models
         cp.get_default_memory_pool().free_all_blocks()
 
@@ -104,7 +110,7 @@ def on_real_data(folder, seeds=5):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["gpu", "cpu", "accuracy"])
-    parser.add_argument("cases", nargs="*", default=CASES, help="SHAPE:DEPTH")
+    parser.add_argument("cases", nargs="*", default=CASES, help="SHAPE:DEPTH[:TREES]")
     parser.add_argument("--trees", type=int, default=32)
     parser.add_argument("--streams", type=int, nargs="+", default=[4, 8], help="cuML's best counts")
     parser.add_argument("--data", type=Path, help=f"a folder with {', '.join(REAL)} as Parquet")

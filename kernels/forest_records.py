@@ -1,6 +1,6 @@
 """The layouts and formulas that both devices' forest primitives share."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tallywood.kernels.records import Array
 
@@ -56,12 +56,9 @@ def imbalance(left: float, left_weight: float, right: float, right_weight: float
     return difference * difference
 
 
-def rounding_noise(
-    left: float, left_weight: float, left_rows: float, right_weight: float, right_rows: float
-) -> float:
-    """The imbalance that rounding alone can give two sides with one mean."""
-    bound = 1e-15 * abs(left) * right_weight + left_rows * right_weight + right_rows * left_weight
-    return bound * bound
+def deviation(value: Any, weight: Any, mean: Any) -> Any:
+    """Above 1 if a row's weighted target differs from the mean by more than rounding."""
+    return abs(value - mean * weight) / (4.0 + 1e-14 * abs(value))
 
 
 def logarithm(mantissa: float, exponent: float) -> float:
@@ -75,4 +72,4 @@ def logarithm(mantissa: float, exponent: float) -> float:
     return 2.0 * z * series + (exponent - low) * 0.6931471805599453
 
 
-FORMULAS = (imbalance, rounding_noise, logarithm)
+FORMULAS = (imbalance, deviation, logarithm)

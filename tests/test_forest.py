@@ -204,6 +204,17 @@ def test_a_node_tries_further_features(device, small_subtrees, criterion):
     assert leaves(model).tolist() == [8] * 3
 
 
+@pytest.mark.parametrize("criterion", CRITERIA)
+@pytest.mark.parametrize("repeats", [1, 50])
+def test_nodes_split_without_gain_until_they_are_pure(device, small_subtrees, criterion, repeats):
+    X = np.tile(np.arange(16)[:, None] >> np.arange(4) & 1, (repeats, 1))
+    parity = 1 + X.sum(axis=1) % 2
+    model = forest(criterion, bootstrap=False, device=device)
+    np.testing.assert_array_equal(model.fit(X, parity).predict(X), parity)
+    weights = np.random.default_rng(0).lognormal(size=len(X))
+    assert leaves(model.set_params(max_features=None).fit(X, 3 + 4 * X[:, 2], weights)) == [2]
+
+
 @pytest.mark.parametrize("width", [1, 2, 3, 5, 28])
 def test_features_are_shuffled_fairly(width):
     keys = np.random.default_rng(0).integers(-(2**63), 2**63, 3000)
@@ -323,11 +334,11 @@ def test_an_interrupted_fit_resumes_from_its_checkpoint(monkeypatch, tmp_path):
 def test_a_forest_beyond_the_budget_is_refused_early():
     X, y, _ = mixed_table(3000)
     with pytest.raises(MemoryError, match=r"min_samples_leaf.*max_depth"):
-        tw.ForestRegressor(10**9).fit(X, y)
+        tw.ForestRegressor(10**9, device="cpu").fit(X, y)
     with dask.config.set({"tallywood.memory.host": "5MB"}):
         with pytest.raises(MemoryError, match=r"min_samples_leaf.*max_depth"):
-            tw.ForestRegressor(50).fit(X, y)
-        assert len(leaves(tw.ForestRegressor(50, max_leaf_nodes=20).fit(X, y))) == 50
+            tw.ForestRegressor(50, device="cpu").fit(X, y)
+        assert len(leaves(tw.ForestRegressor(50, max_leaf_nodes=20, device="cpu").fit(X, y))) == 50
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,20 @@
 """Splits a forest's nodes by impurity: large ones from histograms, small ones to the end."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
+import numba
 import numpy as np
 
 from tallywood.kernels.cpu.forest_rows import add_row, feature_at, goes_left, stream
-from tallywood.kernels.cpu.threads import kernel, register_formula, run_each, share_out, spread
+from tallywood.kernels.cpu.threads import (
+    Function,
+    kernel,
+    register_formula,
+    run_each,
+    share_out,
+    spread,
+)
 from tallywood.kernels.forest_records import (
     FORMULAS,
     GAIN,
@@ -17,9 +25,9 @@ from tallywood.kernels.forest_records import (
     SUMS,
     Rows,
     Rules,
+    deviation,
     imbalance,
     logarithm,
-    rounding_noise,
 )
 from tallywood.kernels.records import CATEGORICAL, NUMERIC_WITH_MISSING, Array
 
@@ -29,7 +37,13 @@ for _formula in FORMULAS:
     register_formula(_formula)
 
 
-@kernel
+def _borrowing(function: Function) -> Function:
+    """A kernel that allocates nothing, and so need not count references to its arrays."""
+    options = {"nogil": True, "cache": True, "error_model": "numpy", "_nrt": False}
+    return cast(Function, numba.njit(**options)(function))
+
+
+@_borrowing
 def _weight(sums: Array, rules: Rules) -> Any:
     weight = 0
     for channel in range(1, 1 + max(rules.classes, 1)):
@@ -37,7 +51,7 @@ def _weight(sums: Array, rules: Rules) -> Any:
     return weight
 
 
-@kernel
+@_borrowing
 def _is_open(sums: Array, rules: Rules) -> bool:
     present = 0
     for channel in range(1, 1 + rules.classes):
@@ -53,7 +67,7 @@ def _information(part: float, weight: float, total: float, whole: float) -> floa
     return part * logarithm(mantissa, float(exponent))
 
 
-@kernel
+@_borrowing
 def _gain(left: Array, total: Array, weight: int, rules: Rules) -> float:
     if min(left[0], total[0] - left[0]) < rules.min_leaf:
         return NO_SPLIT
@@ -61,11 +75,8 @@ def _gain(left: Array, total: Array, weight: int, rules: Rules) -> float:
     if min(left_weight, weight - left_weight) < rules.min_weight:
         return NO_SPLIT
     lw, rw, whole = float(left_weight), float(weight - left_weight), float(weight)
-    if not rules.classes:
-        own, other = float(left[2]), float(total[2] - left[2])
-        noise = rounding_noise(own, lw, float(left[0]), rw, float(total[0] - left[0]))
-        if imbalance(own, lw, other, rw) <= noise or (rules.logarithmic and min(own, other) <= 0):
-            return NO_SPLIT
+    if rules.logarithmic and not rules.classes and min(left[2], total[2] - left[2]) <= 0:
+        return NO_SPLIT
     gain = 0.0
     for channel in range(1 if rules.classes else 2, len(total)):
         own, other = float(left[channel]), float(total[channel] - left[channel])
@@ -77,13 +88,12 @@ def _gain(left: Array, total: Array, weight: int, rules: Rules) -> float:
     return max(gain, 0.0) if rules.logarithmic else gain / (lw * rw * whole)
 
 
-@kernel
-def _sort_categories(cells: Array, order: Array, total: Array, rules: Rules) -> None:
+@_borrowing
+def _sort_categories(cells: Array, order: Array, total: Array, rules: Rules, ratios: Array) -> None:
     """By their mean target, or by their share of the node's heaviest class."""
     channel = 1 if rules.classes else 2
     for other in range(2, 1 + rules.classes):
         channel = other if total[other] > total[channel] else channel
-    ratios = np.empty(len(order))
     for rank in range(len(order)):  # an insertion sort: stable, and quick for these sizes
         code, at = order[rank], rank
         ratio = cells[code, channel] / _weight(cells[code], rules)
@@ -93,7 +103,7 @@ def _sort_categories(cells: Array, order: Array, total: Array, rules: Rules) -> 
         ratios[at], order[at] = ratio, code
 
 
-@kernel
+@_borrowing
 def _write_mask(order: Array, cut: int, last: int, heavier_left: bool, mask: Array) -> None:
     """Categories that the node has not seen go with the missing ones, or else the heavier side."""
     absent_left = heavier_left
@@ -106,20 +116,20 @@ def _write_mask(order: Array, cut: int, last: int, heavier_left: bool, mask: Arr
             mask[order[rank] >> 6] ^= 1 << (order[rank] & 63)
 
 
-@kernel
-def _list_present(cells: Array, order: Array) -> Array:
+@_borrowing
+def _list_present(cells: Array, order: Array) -> int:
     present = 0
     for code in range(len(cells)):
         order[present] = code
         present += cells[code, 0] != 0
-    return order[:present]
+    return present
 
 
-@kernel
+@_borrowing
 def _tally(
     rows: Rows, listed: Array, feature: int, classes: int, cells: Array, order: Array
-) -> Array:
-    """Fills `cells`, and returns the codes that are present, in order."""
+) -> int:
+    """Fills `cells`, lists the codes that are present in `order`, and counts those."""
     present, few = 0, len(listed) <= _FEW_ROWS
     for index in range(len(listed)):
         row = np.uint64(listed[index])
@@ -130,10 +140,19 @@ def _tally(
                 order[at], at = order[at - 1], at - 1
             order[at], present = code, present + 1
         add_row(cells, code, rows.terms[row, 0], rows.terms[row, 1], classes)
-    return order[:present] if few else _list_present(cells, order)
+    return present if few else _list_present(cells, order)
 
 
-@kernel
+@_borrowing
+def _targets_differ(terms: Array, listed: Array, sums: Array) -> bool:
+    for index in range(len(listed)):
+        weight, value = float(terms[listed[index], 0]), float(terms[listed[index], 1])
+        if deviation(value, weight, sums[2] / sums[1]) > 1:
+            return True
+    return False
+
+
+@_borrowing
 def _scan(
     cells: Array,
     order: Array,
@@ -152,7 +171,7 @@ def _scan(
     total, left, present = node[SUMS : SUMS + channels], work[1], len(order)
     weight = _weight(total, rules)
     if kind == CATEGORICAL:
-        _sort_categories(cells, order, total, rules)
+        _sort_categories(cells, order, total, rules, work[3].view(np.float64))
     has_missing = kind == NUMERIC_WITH_MISSING and order[-1] == last
     cut = missing_left = -1
     for side in range(1 + has_missing):
@@ -182,8 +201,8 @@ def _scan(
     return best
 
 
-@kernel
-def _add_children(nodes: Array, at: int, child: int, left: Array, channels: int) -> None:
+@_borrowing
+def _add_children(nodes: Array, at: Any, child: Any, left: Array, channels: int) -> None:
     nodes[at, RULE] |= (child - at) << 32
     for word in range(nodes.shape[1]):
         nodes[child, word] = nodes[child + 1, word] = 0
@@ -198,7 +217,7 @@ def _search(
 ) -> None:
     rules, found = rest
     _, tried, bins, channels = cells.shape
-    work = np.empty((3, max(257, channels)), np.int64)
+    work = np.empty((4, max(257, channels)), np.int64)
     for at in range(start, stop):
         node, best = found[at, 0], NO_SPLIT
         for code in range(bins):
@@ -210,7 +229,7 @@ def _search(
             if first and best >= 0:
                 break
             feature = feature_at(keys[at], first + slot, len(features))
-            order = _list_present(cells[at, slot], work[2])
+            order = work[2, : _list_present(cells[at, slot], work[2])]
             best = _scan(cells[at, slot], order, feature, features, node, best, rules, work)
         node[GAIN] = np.float64(best).view(np.int64)
         if best >= 0:
@@ -232,22 +251,24 @@ def search(cells: Array, keys: Array, first: int, features: Array, rules: Rules)
 def _finish(rows: Rows, subtrees: Array, features: Array, rules: Rules, nodes: Array) -> int:
     codes, channels, size = rows.codes, 1 + (rules.classes or 2), len(subtrees)
     cells = np.zeros((rules.bins, channels), np.int64)
-    work = np.empty((3, max(257, channels)), np.int64)
+    work = np.empty((4, max(257, channels)), np.int64)
     for root in range(len(subtrees)):
         first, count, key, depth, floor, _ = subtrees[root]
         listed = np.arange(first, first + count)
-        stack = [(np.int64(root), np.int64(0), count, key, depth)]
+        stack: list[Any] = [(root, np.int64(0), count, key, depth)]
         while stack:
             at, start, stop, key, depth = stack.pop()
             node, best = nodes[at], NO_SPLIT
             if depth >= rules.max_depth or not _is_open(node[SUMS:], rules):
                 continue
+            if not (rules.classes or _targets_differ(rows.terms, listed[start:stop], node[SUMS:])):
+                continue
             for position in range(len(features)):
                 if position >= rules.tried and best >= 0:
                     break
                 feature = feature_at(key, position, len(features))
-                order = _tally(rows, listed[start:stop], feature, rules.classes, cells, work[2])
-                best = _scan(cells, order, feature, features, node, best, rules, work)
+                seen = _tally(rows, listed[start:stop], feature, rules.classes, cells, work[2])
+                best = _scan(cells, work[2, :seen], feature, features, node, best, rules, work)
             if best < np.int64(floor).view(np.float64):
                 node[RULE] = 0
                 continue

@@ -1,7 +1,7 @@
 // A forest's rows and splits; forest_records.py describes the layouts. Histograms are
 // [bin][channel], and lie in shared memory with SHARED. A warp scans one feature of a node.
 // VARIANTS imbalance=tallywood.kernels.forest_records:imbalance
-// VARIANTS rounding_noise=tallywood.kernels.forest_records:rounding_noise
+// VARIANTS deviation=tallywood.kernels.forest_records:deviation
 // VARIANTS logarithm=tallywood.kernels.forest_records:logarithm
 // VARIANTS CLASSES=0,3 LOGARITHMIC=1 MASKS=1 SHARED=0,1
 constexpr int GAIN = 0, RULE = 1, SUMS = 2, MASK_WORDS = 4, MASKED = 255, ROW_BITS = 27;
@@ -200,11 +200,7 @@ template <class Sums> INLINE double gain_of(Sums left, const i64* total, i64 wei
   if (min(left(0), total[0] - left(0)) < rules.min_leaf) return NO_SPLIT;
   if (min(left_weight, weight - left_weight) < rules.min_weight) return NO_SPLIT;
   const double lw = left_weight, rw = weight - left_weight, whole = weight;
-  if (!CLASSES) {
-    const double own = left(2), other = total[2] - left(2);
-    const double noise = rounding_noise(own, lw, left(0), rw, total[0] - left(0));
-    if (imbalance(own, lw, other, rw) <= noise || (LOGARITHMIC && fmin(own, other) <= 0)) return NO_SPLIT;
-  }
+  if (LOGARITHMIC && !CLASSES && min(left(2), total[2] - left(2)) <= 0) return NO_SPLIT;
   double gain = 0;
   for (int channel = CLASSES ? 1 : 2; channel < CHANNELS; ++channel) {
     if (CLASSES > 2 && !total[channel]) continue;
@@ -419,6 +415,12 @@ KERNEL __launch_bounds__(THREADS, 4) finish(
       i64* const node = nodes + (i64)here.node * WORDS;
       const i64* const total = node + SUMS;
       if (!t) cursors[0] = cursors[1] = 0;
+      if (!CLASSES) {
+        bool differs = false;
+        for (int at = t; at < here.count && !differs; at += blockDim.x)
+          differs = deviation(terms[listed[at]].y, terms[listed[at]].x, (double)total[2] / (double)total[1]) > 1;
+        if (!__syncthreads_or(differs)) continue;
+      }
       auto fill = [&](int, int feature) {
 #pragma unroll 4
         for (int at = lane; at < here.count; at += 32)

@@ -45,7 +45,7 @@ class _Forest(TreeEstimator):
     verbosity: int | None
 
     def _keep(self, arguments: Mapping[str, Any]) -> None:
-        vars(self).update({name: value for name, value in arguments.items() if name != "self"})
+        self.__dict__.update({name: value for name, value in arguments.items() if name != "self"})
 
     def _count(self, name: str, least: int, total: int, default: int) -> int:
         """A parameter that is a whole number, or else a fraction of `total`."""
@@ -146,7 +146,7 @@ class _Forest(TreeEstimator):
 
     def _adopt_out_of_bag(self, scored: OutOfBag | None) -> None:
         for name in ("oob_score_", self._oob_rows):
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
         if scored is not None:
             self.oob_score_ = scored.score
             if scored.margins is not None:

@@ -76,13 +76,8 @@ class _Booster:
             settings.tree, binning, self.train, budget, job.collective
         )
         scoring = max((rows for table in self.validation for rows in table.rows), default=0)
-        arrange(
-            tables,
-            budget,
-            working + SCORING_ROW_BYTES * scoring,
-            binning.schema.width,
-            job.placement,
-        )
+        working = working._replace(always=working.always + SCORING_ROW_BYTES * scoring)
+        arrange(tables, budget, working, binning.schema.width, job.placement)
         debug = job.placement.resources.debug
         grower = CheckedGrower if debug else Grower
         self.grower = grower(self.train, binning, settings.tree, capacity, job.collective)

@@ -8,8 +8,10 @@ import numpy as np
 
 from tallywood.data.schema import Binning
 from tallywood.device import Device
-from tallywood.kernels.cpu.threads import kernel, spread
+from tallywood.kernels.cpu.threads import kernel, run_each, spread
 from tallywood.kernels.records import CATEGORICAL, Array, Trees, node_records
+
+_THREADED_BYTES = 2**26
 
 TREE_NODE = np.dtype(
     [
@@ -95,9 +97,16 @@ def _pack(start: int, stop: int, nodes: Array, roots: Array, bins: Array, words:
 
 
 def _end_to_end(arrays: Sequence[np.ndarray]) -> np.ndarray:
-    """np.concatenate copies records a field at a time, which is slow for millions of nodes."""
-    kind = arrays[0].dtype
-    return np.concatenate([a.view(np.uint8) if kind.names else a for a in arrays]).view(kind)
+    """Copies plain bytes, and a forest's gigabytes on several threads."""
+    joined = np.empty((sum(map(len, arrays)), *arrays[0].shape[1:]), arrays[0].dtype)
+    sources = [array.reshape(-1).view(np.uint8) for array in arrays]
+    target = joined.reshape(-1).view(np.uint8)
+    if joined.nbytes < _THREADED_BYTES:
+        np.concatenate(sources, out=target)
+    else:
+        targets = np.split(target, np.cumsum([len(source) for source in sources[:-1]]))
+        run_each(np.copyto, list(zip(targets, sources, strict=True)))
+    return joined
 
 
 @dataclass(frozen=True, eq=False)
@@ -191,12 +200,11 @@ class Ensemble:
     @classmethod
     def from_arrays(cls, arrays: dict[str, np.ndarray], width: int) -> "Ensemble":
         """Checks all that the prediction kernels take on trust."""
-        kinds = {"base": np.float64, "tree_sizes": np.int64, "nodes": TREE_NODE, "masks": np.uint32}
-        typed = (
-            arrays[name].astype(kind, "C", "equiv", copy=False) for name, kind in kinds.items()
+        kinds = {"base": "f8", "tree_sizes": "i8", "masks": "u4", "shares": "f8"}
+        base, sizes, masks, shares, nodes = (
+            arrays[name].astype(kinds.get(name, TREE_NODE), "C", "equiv", copy=False)
+            for name in (*kinds, "nodes")
         )
-        base, sizes, nodes, masks = typed
-        shares = arrays["shares"].astype(np.float64, "C", "equiv", copy=False)
         found = cls(base, sizes, nodes, masks, shares, bool(arrays["averaged"]))
         masked = nodes["bin"] < 0
         if not (

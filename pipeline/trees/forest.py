@@ -121,7 +121,7 @@ def grow_forest(
         arrange([pages], budget, working, width, job.placement)
         job.report(memory_plan([pages], job))
         number_rows(pages, share)
-        nodes = GrownNodes(rules, partial(_admit, settings, host))
+        nodes = GrownNodes(rules, partial(_admit, settings, host), job.device)
         grower = ForestGrower(pages, binning, capacity, nodes, job.collective)
         weigh = partial(write_terms, pages, rules, collective=job.collective)
 

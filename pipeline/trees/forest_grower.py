@@ -16,7 +16,15 @@ from tallywood.data.pages import Pages
 from tallywood.data.schema import Binning
 from tallywood.device import to_host
 from tallywood.kernels.cpu.forest_rows import child_keys
-from tallywood.kernels.forest_records import GAIN, RULE, SUBTREE_ROWS, SUMS, Rows
+from tallywood.kernels.forest_records import (
+    GAIN,
+    ROW_BITS,
+    RULE,
+    SUBTREE_ROWS,
+    SUMS,
+    Rows,
+    deviation,
+)
 from tallywood.kernels.records import Array, row_bytes
 from tallywood.trees.forest_nodes import GrownNodes
 from tallywood.trees.forest_sampling import Sampling
@@ -144,7 +152,27 @@ class ForestGrower:
             for chosen in np.split(pending, range(batch, len(pending), batch)):
                 found[chosen] = self._try_features(level[chosen], first)
             pending = pending[_gains(found[pending, 0]) < 0]
+        if not self.rules.classes:
+            self._close_pure(level, found)
         return found
+
+    def _close_pure(self, level: np.ndarray, found: np.ndarray) -> None:
+        """Takes back the splits of nodes with one target value, which sums alone cannot show."""
+        split = np.flatnonzero(found[:, 0, RULE])
+        means = found[split, 0, SUMS + 2] / found[split, 0, SUMS + 1]
+        rows, weights, values = found[split, 1, SUMS : SUMS + 3].T
+        alike = deviation(values / rows, weights / rows, means) <= 2  # true of every pure node
+        if not alike.any():
+            return
+        suspects, means = split[alike], means[alike].tolist()
+        differing = self.device.xp.zeros(len(suspects), np.int64)
+        for page in self.pages.scan("terms", "lists"):
+            for at, (start, count) in enumerate(level["spans"][suspects, page.index].tolist()):
+                listed = page.lists.reshape(-1)[start : start + count].astype(np.int64)
+                drawn = page.terms[listed & (2**ROW_BITS - 1)] * (listed >> ROW_BITS)[:, None]
+                differing[at] += (deviation(drawn[:, 1], drawn[:, 0], means[at]) > 1).sum()
+        self.collective.sum(differing)
+        found[suspects[self._fetch(differing) == 0], 0, RULE] = 0
 
     def _try_features(self, level: np.ndarray, first: int) -> np.ndarray:
         rules, keys = self.rules, self.device.upload(level["key"].copy())

@@ -2,13 +2,14 @@
 
 import heapq
 from collections.abc import Callable
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from tallywood.data.schema import Binning
-from tallywood.device import is_on_gpu
+from tallywood.device import Device, is_on_gpu, to_host
 from tallywood.kernels.cpu.intrinsics import prefetch
 from tallywood.kernels.cpu.threads import kernel, spread
 from tallywood.kernels.forest_records import GAIN, MASK_WORDS, MASKED, RULE, SUMS, Rules
@@ -17,6 +18,7 @@ from tallywood.trees.ensemble import TREE_NODE, Ensemble
 from tallywood.trees.forest_terms import Units
 
 _AHEAD = 16
+_STAGED_BYTES = 2**25
 
 
 def outputs_of(rules: Rules) -> int:
@@ -32,7 +34,8 @@ def node_bytes(rules: Rules) -> int:
 @kernel
 def _keep_best(words: Array, gains: Array, root: int, leaves: int) -> None:
     """Cuts a tree back to the splits that best-first growth takes; of equals, the earlier."""
-    queue, turn = [(-gains[root], np.int64(0), np.int64(root))], 0
+    queue: list[Any] = [(-gains[root], np.int64(0), root)]
+    turn = 0
     while queue:
         node = heapq.heappop(queue)[2]
         if words[node, RULE] and leaves > 1:
@@ -89,12 +92,21 @@ def _describe(
                 mask_count += 1
 
 
+def _copy(source: np.ndarray, target: np.ndarray) -> None:
+    """On all threads, since touching fresh memory costs more than the copy."""
+
+    def copy(start: int, stop: int) -> None:
+        target[start:stop] = source[start:stop]
+
+    spread(copy, len(source), source[:1].nbytes / 16)
+
+
 class GrownNodes:
     """The trees' roots come first, and the others in any order. Its memory serves every batch."""
 
-    def __init__(self, rules: Rules, admit: Callable[[int, int], None]) -> None:
+    def __init__(self, rules: Rules, admit: Callable[[int, int], None], device: Device) -> None:
         """`admit(nodes, trees)` raises if trees of that size are too large."""
-        self.rules, self._admit = rules, admit
+        self.rules, self._admit, self._device = rules, admit, device
         self.words = np.empty((0, rules.node_words), np.int64)
         self.trees = self.size = 0
 
@@ -108,10 +120,19 @@ class GrownNodes:
         self._admit(self.size, self.trees)
         if self.size > len(self.words):
             self.words, before = np.empty((2 * self.size, nodes.shape[1]), np.int64), self.words
-            self.words[:first] = before[:first]
-        room = self.words[first : self.size]
-        nodes.get(out=room) if is_on_gpu(nodes) else np.copyto(room, nodes)
+            _copy(before[:first], self.words)
+        if not is_on_gpu(nodes) or nodes.nbytes < _STAGED_BYTES:
+            _copy(to_host(nodes), self.words[first:])
+            return first
+        source, target = nodes.reshape(-1), self.words[first:].reshape(-1)
+        for start in range(0, len(source), len(self._staged)):
+            part = source[start : start + len(self._staged)]
+            _copy(part.get(out=self._staged[: len(part)]), target[start:])
         return first
+
+    @cached_property
+    def _staged(self) -> np.ndarray:
+        return self._device.staging(_STAGED_BYTES)[0].view(np.int64)
 
     def put(self, places: np.ndarray, nodes: np.ndarray, lefts: np.ndarray) -> None:
         """Overwrites nodes, and points those that split at their left children."""

@@ -84,7 +84,7 @@ def write_terms(
         if rules.classes:
             page.terms[:, 1] = page.target.astype(np.int64)
             continue
-        repeats = xp.where(weight <= MAX_REPEATS, weight, 1.0)
+        repeats = xp.where(weight <= (0 if fraction else MAX_REPEATS), weight, 1.0)
         target = xp.ldexp(page.target - units.centre, np.int32(units.target_bits))
         once = xp.rint(target * (weight / repeats))
         page.terms[:, 1] = once.astype(np.int64) * repeats.astype(np.int64)

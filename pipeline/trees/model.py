@@ -62,7 +62,7 @@ class TreeModel:
             gains = np.bincount(nodes["feature"] + 1, nodes["gain"], self.schema.width + 1)[1:]
             return np.asarray(gains / (gains.sum() or 1.0))
 
-        cuts = self.ensemble.roots[1:-1] if self.ensemble.averaged else []
+        cuts = self.ensemble.roots[1 : -1 if self.ensemble.averaged else 1]
         total = np.sum([shares(part) for part in np.split(self.ensemble.nodes, cuts)], axis=0)
         return np.asarray(total / (total.sum() or 1.0))
 
