@@ -65,6 +65,11 @@ class Descent:
     def here(self) -> Point:
         return self._best.point
 
+    @property
+    def gain(self) -> float:
+        """By how much the objective fell. Meeting a bound is progress, however small the step."""
+        return -self._best.change if self.crossed is None else np.inf
+
     def run(self, tolerance: float, iterations: int, goes_on: Callable[[Point], bool]) -> None:
         """`goes_on` hears of each iteration."""
         xp, coordinates = self._xp, self._coordinates

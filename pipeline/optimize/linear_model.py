@@ -46,7 +46,7 @@ class LinearModel:
         if device.name not in self._terms:
             centres = device.xp.zeros(len(self.design.numeric))
             # Margins need no loss, so all models share one compiled kernel.
-            terms = linear_terms(SQUARED_ERROR, 1.0, centres, device.upload(self.coefficients))
+            terms = linear_terms(SQUARED_ERROR, 1.0, centres, device.xp.array(self.coefficients))
             device.synchronize()  # other streams will read these
             self._terms[device.name] = terms
         run = device.primitives("linear").linear_pass

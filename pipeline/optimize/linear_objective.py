@@ -29,8 +29,8 @@ from tallywood.optimize.linear_model import linear_terms
 HESSIAN, _DISMISSED = -1, -2  # orders beside the kernels' tasks
 
 
-def require_targets(rows: LinearRows, loss: Loss) -> None:
-    if loss.least_target > -math.inf and (least := float(rows.target.min())) < loss.least_target:
+def require_targets(target: Array, loss: Loss) -> None:
+    if loss.least_target > -math.inf and (least := float(target.min())) < loss.least_target:
         wanted = "above zero" if loss.least_target else "zero or more"
         raise ValueError(
             f"The {loss.name} family needs targets that are {wanted}, but the target has values "
@@ -61,7 +61,7 @@ class Objective:
 
         own = np.zeros(3 + loss.outputs)
         for rows in self._scan():
-            require_targets(rows, loss)
+            require_targets(rows.target, loss)
             dense = 0 if rows.numbers is None else rows.numbers.size
             own[:3] += rows.rows, dense, 0 if rows.places is None else rows.places.size
             if rows.base_margin is not None:

@@ -30,9 +30,11 @@ from tallywood.optimize.linear_objective import HESSIAN, Objective
 CONVERGED = "converged"
 
 _FIRST_STRETCH = 8  # iterations
+_LEAST_GAIN = 1e-21  # of the objective, in a whole stretch: less is the gradient's rounding
 _REPORT_SECONDS = 0.25
 _MAX_HESSIAN = 2048  # coefficients
 _HESSIAN_COPIES = 8
+_UNCOUNTED_BYTES = 2**21  # small matrices are lost among the interpreter's own memory
 # Matrix products may take these multiply-adds at the start, and more for each cell of each pass.
 _FIRST_CREDIT, _CREDIT_FOR_A_CELL, _CELLS_FOR_AN_ITERATION = 2**32, 30, 2**19
 
@@ -96,7 +98,7 @@ class _Solver:
         self.l2[-1] = 0.0
         reach = np.full((outputs, 1), np.inf if settings.fit_intercept else 0.0)
         lower, upper = np.hstack([settings.lower, -reach]), np.hstack([settings.upper, reach])
-        self.limits = Limits(*map(job.device.upload, (lower, upper)), penalty * settings.l1_ratio)
+        self.limits = Limits(xp.asarray(lower), xp.asarray(upper), penalty * settings.l1_ratio)
         unbounded = np.isinf(lower) & np.isinf(upper)
         unbounded[:, :-1] &= not self.limits.l1
         self.unbounded = job.device.upload(unbounded)
@@ -183,11 +185,12 @@ class _Solver:
         """With a Hessian, coefficients that are off their bounds are taken for free."""
         xp, began = self.xp, self.iterations
         metric: Scaling | Whitening = Scaling(curvatures, self.shiftable)
-        free, guesses = self.unbounded, False
+        # Scaling leaves valleys, along which a small gradient hides a longer way to go.
+        free, guesses, tolerance = self.unbounded, False, self.settings.tolerance / 10
         if hessian is not None and self._affords(4 * len(hessian) ** 3):
             guesses = began > 0 and not bool(free.all())
             free = self._inside(here.coefficients) & self._trusted if guesses else free
-            metric = Whitening(xp, hessian, free)
+            metric, tolerance = Whitening(xp, hessian, free), self.settings.tolerance
 
         def goes_on(point: Point) -> bool:
             self.iterations += 1
@@ -198,7 +201,7 @@ class _Solver:
 
         coordinates = Coordinates(xp, here.coefficients, self.limits, free, metric)
         descent = Descent(xp, here, coordinates, self._evaluate, size)
-        descent.run(self.settings.tolerance, until - began, goes_on)
+        descent.run(tolerance, until - began, goes_on)
         self._trusted = True if descent.crossed is None else self._trusted & ~descent.crossed
         return descent
 
@@ -217,25 +220,24 @@ class _Solver:
         least_size = 1e-10 * abs(float(here.value)) + 1e-12 * float(margins @ curvatures[:, -1])
         stretch, outcome = _FIRST_STRETCH, None
         while outcome is None:
-            began, until = self.iterations, min(self.iterations + stretch, most)
+            began = self.iterations
+            until = max(min(began + stretch, most), began)
             size = abs(float(here.value)) + least_size
             hessian = self._hessian(here.coefficients, curvatures)
+            gain = 0.0
             while True:
                 before = self.iterations
                 descent = self._descend(here, curvatures, hessian, size, until)
-                here = descent.here
+                here, gain = descent.here, gain + descent.gain
                 if descent.converged or self.iterations in (before, until):
                     break
             # The curvature of a much worse point says little about this one.
             if descent.converged and abs(float(here.value)) + least_size >= size / 10:
                 outcome = CONVERGED
-            elif self.iterations == began:
-                outcome = (
-                    f"it reached max_iter={most}. Raise max_iter, or the penalty"
-                    if began >= most
-                    else "no step lowers the objective any further, within rounding. Raise tol, "
-                    "or the penalty"
-                )
+            elif self.iterations >= most:
+                outcome = f"it reached max_iter={most}. Raise max_iter, or the penalty"
+            elif gain <= _LEAST_GAIN * size:
+                outcome = "no step lowers the objective, within rounding. Raise tol, or the penalty"
             else:
                 curvatures = self._curvatures(here.coefficients)
                 stretch *= 1 if descent.converged else 2
@@ -251,7 +253,8 @@ def fit_linear(
         budget = Budget.measure(job.placement, job.device)
         near, size = budget.limits[budget.near], settings.loss.outputs * (design.width + 1)
         variables = size * (2 if settings.penalty * settings.l1_ratio else 1)
-        room, matrices = min(near // 16, SCRATCH_BYTES), 8 * _HESSIAN_COPIES * size**2
+        room = min(near // 16, SCRATCH_BYTES)
+        matrices = max(8 * _HESSIAN_COPIES * size**2 - _UNCOUNTED_BYTES, 0)
         fits = np.array(int(size <= _MAX_HESSIAN and matrices <= near // 2))
         whitens = bool(job.collective.gather(fits).all())
         vectors = 8 * variables * (2 * corrections(variables) + 40)

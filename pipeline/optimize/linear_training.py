@@ -75,7 +75,7 @@ def _score(model: LinearModel, metrics: Sequence[str], share: Share, job: Job) -
         deviances = [name for name in metrics if name in DEVIANCES]
         for page in pages.scan(*ROW_ARRAYS, write=["margin"]):
             if deviances:
-                require_targets(page_rows(page), model.loss)
+                require_targets(page.target, model.loss)
             model.fill_margins(page_rows(page), page.margin, job.device)
         scores = {name: DEVIANCES[name](model.loss, pages, job.collective) for name in deviances}
         if model.loss.log_link:  # the other metrics compare predictions with the target
