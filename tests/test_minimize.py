@@ -163,6 +163,28 @@ def test_thousands_of_breakpoints_in_one_step(xp, size, maxcor):
     np.testing.assert_allclose(ours.iterates, theirs.iterates, atol=1e-7)
 
 
+@pytest.mark.parametrize("scale", [1e-3, 0.1, 10, 1e3])
+def test_the_line_search_tries_the_steps_that_scipy_tries(scale):
+    curves = [
+        lambda t: -t / (t * t + 2),
+        lambda t: (t + 0.004) ** 5 - 2 * (t + 0.004) ** 4,
+        lambda t: np.sqrt((t - 1) ** 2 + 1e-4) + 0.016 * np.sin(61 * t),
+        lambda t: 0.999 * np.sqrt((1 - t) ** 2 + 1e-4) + 0.99 * np.sqrt(t * t + 1e-6),
+    ]
+    for curve in curves:
+        tried = []
+
+        def fun(x, curve=curve, tried=tried):
+            tried.append(x[0])
+            value = curve(scale * (x[0] + 1e-30j))
+            return value.real, [value.imag / 1e-30]
+
+        tw.minimize(fun, [0.0], maxiter=1, gtol=0)
+        ours = len(tried)
+        solve_with_scipy(fun, [0.0], maxiter=1, gtol=0)
+        np.testing.assert_allclose(tried[:ours], tried[ours:], rtol=1e-6)
+
+
 def dense_target(x, g, lower, upper, pairs):
     """One iteration's end point, straight from the definitions. Also, whether it backed off."""
     hessian = np.eye(len(x)) * (pairs[-1][1] @ pairs[-1][1]) / (pairs[-1][0] @ pairs[-1][1])
@@ -296,6 +318,13 @@ def test_fun_is_only_called_inside_the_box(xp, dtype):
         assert result.fun == pytest.approx(solve_with_scipy(fun, x0, (lower, upper)).fun, rel=1e-5)
 
 
+def test_float32_keeps_bounds_that_it_cannot_hold(xp):
+    lower, upper = np.array([1e-300, -1e300, 0.7, 0.1]), np.array([1, -1e-300, 1e300, 0.1])
+    result = solve(xp, bowl(np.array([-1, 1, 0, 0])), np.full(4, 0.5, "f4"), (lower, upper))
+    assert ((lower <= result.x) & (result.x <= upper))[:3].all()
+    np.testing.assert_allclose(result.x, [0, 0, 0.7, 0.1], atol=1e-7)
+
+
 def test_float32_values_converge_to_their_precision(xp):
     result = solve(xp, rosenbrock, np.full(10, 0.5, "f4"), (-2, 0.9))
     expected = solve_with_scipy(rosenbrock, np.full(10, 0.5), (-2, 0.9))
@@ -409,6 +438,7 @@ def test_the_callback_sees_each_iterate_and_can_stop():
         ((None, 1), (2, None)),
         [(-np.inf, 1), (2, None)],
         ([-np.inf, 2], [1, np.inf]),
+        ([None, 2], [1, None]),
     ],
 )
 def test_the_forms_of_bounds_are_not_confused_with_two_variables(xp, bounds):

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tallywood.kernels.cpu.dots import dot_products
 from tallywood.kernels.cpu.threads import kernel, register_formula, spread
 from tallywood.kernels.lbfgsb import (
     FORMULAS,
@@ -42,11 +43,12 @@ def _bound_of(bound: Array, tile: int) -> Array:
 
 
 @kernel
-def _breakpoint(x: Array, gradient: Array, lower: Array, upper: Array, at: int) -> float:
-    """When steepest descent meets the variable's bound, rounded as it is stored for sorting."""
-    speed = -np.float64(gradient[at])
-    distance = room(np.float64(x[at]), speed, np.float64(lower[at]), np.float64(upper[at]))
-    return float(np.float64(x.dtype.type(hitting_time(distance, speed))))
+def _breakpoints(x: Array, gradient: Array, lower: Array, upper: Array, times: Array) -> None:
+    """When steepest descent meets each bound, rounded as it is stored for sorting."""
+    for at in range(len(x)):
+        speed = -np.float64(gradient[at])
+        distance = room(np.float64(x[at]), speed, np.float64(lower[at]), np.float64(upper[at]))
+        times[at] = x.dtype.type(hitting_time(distance, speed))
 
 
 @kernel
@@ -68,60 +70,72 @@ def _fold(partial: Array) -> Array:
 
 
 @kernel
-def _multiply(y: Array, s: Array, probes: Array, count: int, out: Array) -> None:
-    y0 = y1 = y2 = y3 = s0 = s1 = s2 = s3 = 0.0
-    for at in range(count):
-        p0, p1, p2, p3 = probes[at, 0], probes[at, 1], probes[at, 2], probes[at, 3]
-        y0, y1, y2, y3 = y0 + y[at] * p0, y1 + y[at] * p1, y2 + y[at] * p2, y3 + y[at] * p3
-        s0, s1, s2, s3 = s0 + s[at] * p0, s1 + s[at] * p1, s2 + s[at] * p2, s3 + s[at] * p3
-    out[0], out[1], out[2], out[3], out[4], out[5], out[6], out[7] = y0, y1, y2, y3, s0, s1, s2, s3
+def _largest(values: Array) -> float:
+    """Of float64 that are not negative. Their bits sort alike, and integers vectorise."""
+    bits, most = values.view(np.int64), 0
+    for at in range(len(bits)):
+        most = max(most, bits[at])
+    return float(np.int64(most).view(np.float64))
+
+
+@kernel
+def _smallest(values: Array) -> float:
+    bits, least = values.view(np.int64), 2**63 - 1
+    for at in range(len(bits)):
+        least = min(least, bits[at])
+    return float(np.int64(least).view(np.float64))
 
 
 @kernel
 def _survey(start: int, stop: int, state: Any, partial: Array, given: Array, step: float) -> None:
+    """Each loop is short and free of float sums, so that it vectorises."""
     _, gradients, trials, copies, lowers, uppers, frees, history, oldest, pairs = state
     spare = history[(oldest + pairs) % len(history)]
-    probes = np.empty((_TILE, 4))
+    work = np.empty((7, min(_TILE, history.shape[2])))
+    descent, free_s, active_s, free_y = work[0], work[1], work[2], work[3]
+    wide, projected, times = work[4], work[5], work[6]
     for tile in range(start, stop):
         x, free = _tile_of(trials, tile), _tile_of(frees, tile)
         old, new, copy = _tile_of(gradients, tile), _tile_of(given, tile), _tile_of(copies, tile)
         lower, upper = _bound_of(lowers, tile), _bound_of(uppers, tile)
-        ys, ss = _tile_of(spare[Y], tile), _tile_of(spare[S], tile)
-        projected = changed = slope = dd = yy = 0.0
-        first_hit = np.inf
-        for at in range(len(x)):
-            copy[at] = new[at]
-            g = np.float64(new[at])
-            ys[at] = (g - old[at]) / step
-            y, s = np.float64(ys[at]), np.float64(ss[at])
+        y, s = _tile_of(spare[Y], tile), _tile_of(spare[S], tile)
+        count, changed, out = len(x), 0, partial[tile]
+        work[:, count:] = 0  # as the history's padding is
+        for at in range(count):
+            copy[at] = wide[at] = new[at]
+            y[at] = (wide[at] - old[at]) / step
+        for at in range(count):
+            g = wide[at]
             distance = room(np.float64(x[at]), -g, np.float64(lower[at]), np.float64(upper[at]))
-            time = np.float64(x.dtype.type(hitting_time(distance, g)))
-            moves, was_free = time > 0, free[at] != 0
-            descent = -g if moves else 0.0
-            projected = max(projected, min(distance, abs(g)))
-            first_hit = min(first_hit, time if moves else np.inf)
-            changed += moves != was_free
-            slope, dd, yy = slope + g * s, dd + descent * descent, yy + y * y
-            probes[at, 0], probes[at, 3] = descent, y * was_free
-            probes[at, 1], probes[at, 2] = s * was_free, s - s * was_free
-        out = partial[tile]
-        out[0], out[1], out[2] = projected, -first_hit, min(changed, 1.0)
-        out[3], out[4], out[5] = slope, dd, yy
+            projected[at] = min(distance, abs(g))
+            times[at] = x.dtype.type(hitting_time(distance, g))
+        for at in range(count):
+            g, time = wide[at], times[at]
+            changed |= (time > 0) != (free[at] != 0)
+            descent[at], times[at] = -g if time > 0 else 0.0, time if time > 0 else np.inf
+        for at in range(count):
+            share = np.float64(free[at])
+            free_y[at], free_s[at], active_s[at] = y[at] * share, s[at] * share, s[at] * (1 - share)
+        out[0], out[1], out[2] = _largest(projected[:count]), -_smallest(times[:count]), changed
+        dot_products((s,), (wide,), out[3:])
+        dot_products((descent[: len(s)],), (descent,), out[4:])
+        dot_products((y,), (y,), out[5:])
         for pair in range(pairs + 1):
             rows = history[(oldest + pair) % len(history)]
-            ys, ss = _tile_of(rows[Y], tile), _tile_of(rows[S], tile)
-            _multiply(ys, ss, probes, len(x), out[6 + 8 * pair :])
+            halves = _tile_of(rows[Y], tile), _tile_of(rows[S], tile)
+            dot_products(halves, (descent, free_s, active_s, free_y), out[6 + 8 * pair :])
 
 
 @kernel
 def _select(state: Any, horizon: float, times: Array, indices: Array) -> int:
     xs, gradients, _, _, lowers, uppers = state[:6]
-    count = 0
+    count, hits = 0, np.empty(_TILE)
     for tile in range(-(-len(xs) // _TILE)):
         x, gradient = _tile_of(xs, tile), _tile_of(gradients, tile)
         lower, upper = _bound_of(lowers, tile), _bound_of(uppers, tile)
+        _breakpoints(x, gradient, lower, upper, hits)
         for at in range(len(x)):
-            time = _breakpoint(x, gradient, lower, upper, at)
+            time = hits[at]
             if (time > 0) & (time <= horizon):
                 times[count], indices[count] = time, tile * _TILE + at
                 count += 1
@@ -157,12 +171,13 @@ def _walk(state: Any, times: Array, indices: Array, order: Array, path: Any) -> 
 def _regroup(state: Any, cauchy_time: float) -> Array:
     xs, gradients, _, _, lowers, uppers, frees, history, oldest, pairs = state
     rows = 2 * pairs
-    sums, column = np.zeros((rows + 2, rows)), np.empty(rows)
+    sums, column, hits = np.zeros((rows + 2, rows)), np.empty(rows), np.empty(_TILE)
     for tile in range(-(-len(xs) // _TILE)):
         x, gradient, free = _tile_of(xs, tile), _tile_of(gradients, tile), _tile_of(frees, tile)
         lower, upper = _bound_of(lowers, tile), _bound_of(uppers, tile)
+        _breakpoints(x, gradient, lower, upper, hits)
         for at in range(len(x)):
-            time = _breakpoint(x, gradient, lower, upper, at)
+            time = hits[at]
             is_free = time > cauchy_time
             sign, crossed = np.float64(is_free) - free[at], (time > 0) & (not is_free)
             if (sign == 0) & (not crossed):
@@ -182,44 +197,45 @@ def _regroup(state: Any, cauchy_time: float) -> Array:
 def _aim(start: int, stop: int, state: Any, partial: Array, copies: Array, plan: Any) -> None:
     xs, gradients, trials, _, lowers, uppers, frees, history, oldest, pairs = state
     weights, theta, cauchy_time, fraction = plan
-    combined = np.empty(_TILE)
+    work = np.empty((4, min(_TILE, history.shape[2])))
+    target, allowed, steps, wide = work[0], work[1], work[2], work[3]
     for tile in range(start, stop):
         x, gradient, free = _tile_of(xs, tile), _tile_of(gradients, tile), _tile_of(frees, tile)
         trial, copy = _tile_of(trials, tile), _tile_of(copies, tile)
         lower, upper = _bound_of(lowers, tile), _bound_of(uppers, tile)
         direction = _tile_of(history[(oldest + pairs) % len(history), S], tile)
-        for at in range(len(x)):
-            combined[at] = -gradient[at]
+        count, out = len(x), partial[tile]
+        wide[count:] = 0
+        for at in range(count):
+            target[at] = -gradient[at]
         for pair in range(pairs):
             rows = history[(oldest + pair) % len(history)]
             y, s = _tile_of(rows[Y], tile), _tile_of(rows[S], tile)
             y_weight, s_weight = weights[pair], weights[pairs + pair]
-            for at in range(len(x)):
-                combined[at] += y_weight * y[at] + s_weight * s[at]
-        largest = slope = squared = 0.0
-        longest, least_fraction = np.inf, 1.0
-        for at in range(len(x)):
+            for at in range(count):
+                target[at] += y_weight * y[at] + s_weight * s[at]
+        for at in range(count):
             here, g = np.float64(x[at]), np.float64(gradient[at])
             low, high = np.float64(lower[at]), np.float64(upper[at])
-            if free[at]:
-                wanted, cauchy = here + combined[at] / theta, here - cauchy_time * g
-                target, allowed = min(max(wanted, low), high), 1.0
-                if target != wanted:
-                    allowed = max(0.0, (target - cauchy) / (wanted - cauchy))
-                    least_fraction = min(least_fraction, allowed)
-                if allowed > fraction:
-                    target = min(max(cauchy + fraction * (wanted - cauchy), low), high)
-            else:
-                target = low if g > 0 else high if g < 0 else here
-            trial[at] = copy[at] = target
+            wanted, cauchy = here + target[at] / theta, min(max(here - cauchy_time * g, low), high)
+            projected = min(max(wanted, low), high)
+            share = abs((projected - cauchy) / (wanted - cauchy)) if projected != wanted else 1.0
+            shortened = min(max(cauchy + fraction * (wanted - cauchy), low), high)
+            moved = shortened if share > fraction else projected
+            held = low if g > 0 else high if g < 0 else here
+            target[at], allowed[at] = moved if free[at] else held, share if free[at] else 1.0
+        for at in range(count):
+            trial[at] = copy[at] = target[at]
             direction[at] = trial[at] - x[at]
+        for at in range(count):
             move = np.float64(direction[at])
-            if move != 0:
-                longest = min(longest, hitting_time(room(here, move, low, high), move))
-            largest = max(largest, abs(move))
-            slope, squared = slope + g * move, squared + move * move
-        out = partial[tile]
-        out[0], out[1], out[2], out[3], out[4] = largest, -longest, -least_fraction, slope, squared
+            distance = room(np.float64(x[at]), move, np.float64(lower[at]), np.float64(upper[at]))
+            target[at], steps[at] = abs(move), hitting_time(distance, move) if move else np.inf
+        for at in range(count):
+            wide[at] = gradient[at]
+        out[0], out[1] = _largest(target[:count]), -_smallest(steps[:count])
+        out[2] = -_smallest(allowed[:count])
+        dot_products((direction,), (wide, direction), out[3:])
 
 
 @kernel

@@ -7,7 +7,7 @@ template <int BYTES> struct Unsigned { typedef u64 Type; };
 template <> struct Unsigned<4> { typedef unsigned Type; };
 typedef Unsigned<sizeof(REAL)>::Type Index;  // as wide as REAL, so that a spare vector holds them
 
-constexpr int MAXIMA = 3, THREADS = 256, SURVEY_TILE = 512, REGROUP_TILE = 4 * THREADS;
+constexpr int MAXIMA = 3, THREADS = 256, SURVEY_TILE = 256, REGROUP_TILE = 4 * THREADS;
 #define NEVER __longlong_as_double(0x7ffLL << 52)
 
 struct State {
@@ -141,8 +141,11 @@ KERNEL select_near(const State state, double horizon, Walk* walk, REAL* times, I
 }
 
 // Merges `ways` sorted runs of `width` at a time, by (time, index): each item counts those before it.
-KERNEL merge(i64 count, i64 width, i64 ways, const REAL* __restrict__ times,
+// Like `walk_path`, it does nothing if there are more breakpoints than the host has provided for.
+KERNEL merge(const Walk* walk, i64 capacity, i64 width, i64 ways, const REAL* __restrict__ times,
              const Index* __restrict__ indices, REAL* merged_times, Index* merged_indices) {
+  const i64 count = walk->count;
+  if (count > capacity) return;
   FOR_EACH_ROW(at, count) {
     const REAL time = times[at];
     const Index index = indices[at];
@@ -172,8 +175,10 @@ KERNEL merge(i64 count, i64 width, i64 ways, const REAL* __restrict__ times,
 // F^-1 W d and F^-1 W a, and last d'd. The first launch finds each span's own share of them; the
 // second starts from those of the earlier spans, and tests every segment for a minimum.
 KERNEL walk_path(const State state, Walk* walk, const REAL* __restrict__ times,
-                 const Index* __restrict__ indices, i64 count, i64 span, i64 searching) {
+                 const Index* __restrict__ indices, i64 capacity, i64 span, i64 searching) {
   extern __shared__ double sums[];
+  const i64 count = walk->count;
+  if (count > capacity || (blockIdx.x + !searching) * span >= count) return;
   const int lane = threadIdx.x, rows = 2 * state.pairs, width = 2 * rows + 1;
   const double *descent = (const double*)(walk + 1), *inverse = descent + rows;
   for (int at = lane; at < width; at += 32) {
@@ -296,9 +301,9 @@ KERNEL __launch_bounds__(THREADS) aim(const State state, REAL* copy, const doubl
         combined = fma(weights[pair], (double)__ldg(y), combined);
         combined = fma(weights[pairs + pair], (double)__ldg(y + state.stride), combined);
       }
-      const double wanted = x + (combined - g) / theta, cauchy = x - cauchy_time * g;
+      const double wanted = x + (combined - g) / theta, cauchy = clip(x - cauchy_time * g, low, high);
       target = clip(wanted, low, high);
-      const double allowed = target != wanted ? fmax(0.0, (target - cauchy) / (wanted - cauchy)) : 1.0;
+      const double allowed = target != wanted ? (target - cauchy) / (wanted - cauchy) : 1.0;
       totals[2] = fmax(totals[2], -allowed);
       if (allowed > fraction) target = clip(cauchy + fraction * (wanted - cauchy), low, high);
     }

@@ -8,8 +8,7 @@ from tallywood.kernels.lbfgsb import FORMULAS, MAXIMA, Direction, Path, Survey, 
 from tallywood.kernels.records import Array
 
 _KERNELS = ("fold", "survey", "select_near", "merge", "walk_path", "regroup", "aim", "advance")
-_THREADS, _SURVEY_TILE, _REGROUP_TILE = 256, 512, 1024
-_WALK_HEADER = 5  # the words of a `Walk`
+_THREADS, _SURVEY_TILE, _REGROUP_TILE = 256, 256, 1024
 _STAGED_WORDS = 2048
 _MOST_SPANS = 1024
 _MOST_PARTIAL_WORDS = 2**20
@@ -35,6 +34,7 @@ class Passes(Vectors):
         words = (2 * corrections + 4) ** 2  # no message or block's result is longer
         self._partial = cp.empty(max(8 * words, min(start.nbytes // 16, _MOST_PARTIAL_WORDS)))
         self._results, self._outbox, self._message = _pinned(words), _pinned(words), cp.empty(words)
+        self._capacity = 32
         self._results_address = self._results.ctypes.data
         fixed = [array.data.ptr for array in (lower, upper, self.free, self.history, self._partial)]
         sizes = [self.size, self.history.shape[2], len(self.history)]
@@ -53,7 +53,9 @@ class Passes(Vectors):
     def _run(self, name: str, blocks: int, *arguments: Any, shared: int = 0) -> None:
         self._kernels[name]((blocks,), (_THREADS,), arguments, shared_mem=shared)
 
-    def _send(self, words: int) -> None:
+    def _send(self, *parts: Any) -> None:
+        words = sum(map(len, parts))
+        np.concatenate(parts, out=self._outbox[:words])
         self._message[:words].set(self._outbox[:words], cp.cuda.get_current_stream())
 
     def _receive(self, source: Array, blocks: int, results: int, maxima: int) -> np.ndarray:
@@ -70,46 +72,39 @@ class Passes(Vectors):
         sums = self._receive(self._partial, blocks, results, MAXIMA)
         return Survey._make([*sums[:6].tolist(), sums[6:].reshape(-1, 2, 4)])
 
-    def _walk_results(self) -> np.ndarray:
-        self._message[:2].get(out=self._results[:2])
-        return self._results
-
-    def _sort(self, count: int) -> tuple[int, int]:
+    def _sort(self, capacity: int) -> tuple[int, int]:
         """Sorts the breakpoints in the trial vectors. Returns where the times and indices are."""
         row_bytes = self.history.strides[1]
         spare = self.history.data.ptr + 2 * self.spare * row_bytes
-        lists, other = (
-            (self.trial.data.ptr, self.trial_gradient.data.ptr),
-            (spare, spare + row_bytes),
-        )
-        width, ways = 1, 512
-        while width < count:
-            blocks = self._blocks("merge", count, _THREADS)
-            self._run("merge", blocks, count, width, ways, *lists, *other)
+        lists = self.trial.data.ptr, self.trial_gradient.data.ptr
+        other = spare, spare + row_bytes
+        blocks, width, ways = self._blocks("merge", capacity, _THREADS), 1, 512
+        while width < capacity:
+            self._run("merge", blocks, self._message, capacity, width, ways, *lists, *other)
             lists, other, width, ways = other, lists, width * ways, 8
         return lists
 
     def walk(self, path: Path, horizon: float) -> float:
         state, rows = self._state(), 2 * self.pairs
-        words = _WALK_HEADER + rows + rows * rows
-        parts = (0.0, np.inf, *path[:3]), path.descent, path.inverse.ravel()
-        np.concatenate(parts, out=self._outbox[:words])
-        self._send(words)
-        blocks, lists = (
-            self._blocks("select_near", self.size, _THREADS),
-            (self.trial, self.trial_gradient),
-        )
+        self._send((0.0, np.inf, *path[:3]), path.descent, path.inverse.ravel())
+        lists = self.trial, self.trial_gradient
+        blocks = self._blocks("select_near", self.size, _THREADS)
         self._run("select_near", blocks, state, horizon, self._message, *lists)
-        count = int(self._walk_results().view(np.int64)[0])
-        spans = min(_MOST_SPANS, len(self._partial) // (2 * rows + 1))
-        span = 32 * ceil_div(count, 32 * spans)
-        arguments = state, self._message, *self._sort(count), count, span
-        for searching in range(2):
-            if blocks := ceil_div(count, span) - 1 + searching:
+        sums = 2 * rows + 1
+        while True:  # guessing the number of breakpoints from the last walk saves a wait
+            capacity = self._capacity
+            span = 32 * ceil_div(capacity, 32 * min(_MOST_SPANS, len(self._partial) // sums))
+            arguments = state, self._message, *self._sort(capacity), capacity, span
+            for searching in range(capacity <= span, 2):
+                grid = (ceil_div(capacity, span),)
                 self._kernels["walk_path"](
-                    (blocks,), (32,), (*arguments, searching), shared_mem=8 * (2 * rows + 1)
+                    grid, (32,), (*arguments, searching), shared_mem=8 * sums
                 )
-        return float(self._walk_results()[1])
+            found = self._message[:2].get(out=self._results[:2])
+            count = int(found.view(np.int64)[0])
+            self._capacity = max(32, 3 * count)
+            if count <= capacity:
+                return float(found[1])
 
     def regroup(self, cauchy_time: float) -> np.ndarray:
         rows = 2 * self.pairs
@@ -125,8 +120,7 @@ class Passes(Vectors):
         self, weights: np.ndarray, theta: float, cauchy_time: float, fraction: float
     ) -> tuple[Array, Direction]:
         if self.pairs:
-            self._outbox[: len(weights)] = weights
-            self._send(len(weights))
+            self._send(weights)
         blocks, copy = (
             self._blocks("aim", self.size, _THREADS, 5),
             cp.empty(self.size, self.x.dtype),

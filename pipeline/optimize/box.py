@@ -29,12 +29,12 @@ def _lists_pairs(bounds: Any, size: int) -> bool:
     """Two items may be two variables' pairs, or the two ends. Their types have to say which."""
     if len(bounds) != 2:
         return True
+    if isinstance(bounds, tuple) and not any(isinstance(item, tuple) for item in bounds):
+        return False
     pairs = all(map(_is_pair, bounds))
     if pairs and (isinstance(bounds, list) or any(None in pair for pair in bounds)):
         return True
     if size != 2 or any(np.shape(item) != (2,) for item in bounds):
-        return False
-    if isinstance(bounds, tuple) and not any(isinstance(item, tuple) for item in bounds):
         return False
     raise ValueError(
         "With two variables these bounds are ambiguous. Pass a list of pairs, [(low0, high0), "
@@ -90,6 +90,8 @@ def _narrow(lower: Array, upper: Array, space: Space) -> tuple[Array, Array]:
             rounded = end.astype(space.dtype, copy=False)
         if rounded is not end and (outside := is_outside(rounded, end)).any():
             rounded = xp.where(outside, xp.nextafter(rounded, space.dtype.type(inwards)), rounded)
+            tiny = np.finfo(space.dtype).tiny  # a GPU reads anything smaller as zero
+            rounded[(abs(end) < tiny) & is_outside(0, end)] = np.copysign(tiny, inwards)
         ends.append(rounded)
     if (crossed := ends[0] > ends[1]).any():
         ends = [xp.where(crossed, lower.astype(space.dtype), end) for end in ends]

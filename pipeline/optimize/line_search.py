@@ -122,7 +122,11 @@ def search(
             width, earlier_width = high - low, width
         step = min(step, longest)
         if other and (not low < step < high or high - low <= _NARROWEST * high):
+            if best.value >= origin.value:
+                break
+            if best is trial:
+                return Outcome(trial, False)
             step, settling = best.step, True
-        if not step > 0 or (settling and best.value >= origin.value):
+        if not step > 0:
             break
     return Outcome(None, retreat < 1)
