@@ -65,7 +65,7 @@ def _dense_sums(tile: Array, factors: Array, sums: Array) -> None:
 
 @kernel
 def _visit_entries(
-    task: int, first: int, count: int, entries: Any, by_row: Array, by_place: Array
+    task: Any, first: int, count: int, entries: Any, by_row: Array, by_place: Array
 ) -> None:
     """For MARGINS, adds the coefficients to the rows; otherwise, the rows' factors to the sums."""
     places, starts, each, values = entries

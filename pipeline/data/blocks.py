@@ -127,6 +127,7 @@ def _pieces(
         feature_bytes = 32 * features.nnz // max(features.shape[0], 1)
     step = max(1, size // (feature_bytes + 48))
     if isinstance(features, FilePart):
+        device.prepare_readers()
         extra = [name for name in sides if name is not None]
         columns = list(dict.fromkeys([*(reading.names or features.names), *extra]))
         known = dict(zip([*(reading.names or features.names), target], reading.known, strict=False))

@@ -33,7 +33,7 @@ def _trimmed(
     values = (
         labels.take(kept).to_pylist()
         if isinstance(labels, pa.Array)
-        else [labels[at] for at in kept]
+        else [labels[at] for at in kept.tolist()]
     )
     merged: Counter[Label] = Counter()
     for label, weight in zip(values, weights[kept].tolist(), strict=True):
@@ -83,7 +83,7 @@ def merge_tallies(
 def in_order(labels: Sequence[Label], name: str) -> list[Label]:
     if len({isinstance(label, str) for label in labels}) > 1:
         raise ValueError(f"{name} holds text in some partitions and numbers in others")
-    return sorted(labels)  # type: ignore[type-var]
+    return sorted(labels)
 
 
 def choose_categories(tally: Tally, recounted: bool, most: int, name: str) -> tuple[Label, ...]:

@@ -142,7 +142,7 @@ class Binning:
 
     @cached_property
     def bins(self) -> np.ndarray:
-        return np.array([len(keys) + 1 for keys in self.keys]) + (self.kinds != NUMERIC)
+        return np.asarray(np.add([len(keys) + 1 for keys in self.keys], self.kinds != NUMERIC))
 
     def thresholds(self, feature: int) -> np.ndarray:
         """The highest value of each bin but the last, as float64 or (for `whole`) int64."""

@@ -213,7 +213,7 @@ def _in_memory(data: Any) -> Any:
     if is_sparse(data):
         return data.tocsr()
     if isinstance(data, np.ma.MaskedArray):
-        return data.astype(float if data.dtype.kind in "biuf" else object).filled(np.nan)
+        return np.ma.filled(data.astype(float if data.dtype.kind in "biuf" else object), np.nan)
     if isinstance(data, pd.Index | pd.api.extensions.ExtensionArray):
         return pd.Series(data)
     if is_on_gpu(data):
@@ -282,6 +282,7 @@ def open_source(
     ]
     own = [side for side in sides if side is not None and not isinstance(side, str)]
     present: list[str] | None
+    kind: type[Source]
     if is_path(data):
         if own:
             raise ValueError(

@@ -49,10 +49,10 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         value = getattr(self, name)
         if value is None:
             return default
-        kind = Integral if whole else Real
+        is_number: bool = isinstance(value, Integral if whole else Real)
         if (
             isinstance(value, bool)
-            or not isinstance(value, kind)
+            or not is_number
             or not low <= value <= high
             or abs(value) == math.inf
         ):
@@ -86,7 +86,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     def _adopt(self, model: Model) -> None:
         self.model_, names = model, model.schema.names
         self.n_features_in_ = model.schema.width
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if names is not None:
             self.feature_names_in_ = np.array(names, object)
 

@@ -154,7 +154,8 @@ class Objective:
         elif rows.places is not None:  # a missing category lands on the intercept
             numbers[xp.arange(len(chosen))[:, None], rows.places[chosen]] = 1.0
         numbers[:, -1] = 1.0
-        sides = (None if side is None else side[chosen] for side in rows[-3:])
+        given = rows.target, rows.weight, rows.base_margin
+        sides = (None if side is None else side[chosen] for side in given)
         return LinearRows(len(chosen), numbers, None, None, None, *sides)
 
     def _hessian(self, coefficients: Array) -> Array:
