@@ -124,8 +124,8 @@ class Trees(NamedTuple):
     # uint32[nodes, 2]. Word 0 is the left child; the right one follows it. Word 1 is
     # feature << 16 | shift << 8 | limit: a row goes right if (code + shift) % 256 > limit.
     nodes: Array
-    values: Array  # float64[nodes]
-    mask_of: Array  # int32[nodes]: the mask that decides instead, or -1
+    values: Array  # float64[nodes, 1], or [nodes, outputs] where a leaf adds to all outputs
+    mask_of: Array  # int32[nodes]: the mask that decides instead, or -1; empty without masks
     masks: Array  # uint32[category splits, 8]
     roots: Array  # int32[trees, 2]: the root and the depth, grouped by output
     starts: Array  # int32[outputs + 1], into roots

@@ -7,14 +7,24 @@ if TYPE_CHECKING:
     from tallywood.data.dataset import Dataset as Dataset
     from tallywood.estimators.boosting import BoostingClassifier as BoostingClassifier
     from tallywood.estimators.boosting import BoostingRegressor as BoostingRegressor
+    from tallywood.estimators.forest import ForestClassifier as ForestClassifier
+    from tallywood.estimators.forest import ForestRegressor as ForestRegressor
+    from tallywood.estimators.linear import GLMRegressor as GLMRegressor
+    from tallywood.estimators.linear import LogisticRegression as LogisticRegression
     from tallywood.estimators.saving import load as load
+    from tallywood.optimize.lbfgsb import minimize as minimize
 
 # Names load on first use, so that a worker imports only what its tasks need.
 _HOMES = {
     "BoostingClassifier": "estimators.boosting",
     "BoostingRegressor": "estimators.boosting",
     "Dataset": "data.dataset",
+    "ForestClassifier": "estimators.forest",
+    "ForestRegressor": "estimators.forest",
+    "GLMRegressor": "estimators.linear",
+    "LogisticRegression": "estimators.linear",
     "load": "estimators.saving",
+    "minimize": "optimize.lbfgsb",
 }
 __all__ = list(_HOMES)
 

@@ -42,3 +42,8 @@ def real_data():
         return frame[frame.index % 5 != 0], frame[frame.index % 5 == 0]
 
     return load
+
+
+def pytest_addoption(parser):
+    parser.addoption("--large", action="store_true", help="also run tests that take several GB")
+    parser.addoption("--kills", type=int, default=3, help="workers to kill at random moments")

@@ -1,5 +1,6 @@
 """Tables, clusters and comparisons that several test files use."""
 
+import time
 from contextlib import contextmanager
 
 import dask
@@ -48,6 +49,13 @@ def assert_same_model(first, second):
         np.testing.assert_array_equal(array, theirs.arrays[name], err_msg=name)
 
 
+def wait_until(condition, seconds):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, f"still not so after {seconds} s"
+        time.sleep(0.02)
+
+
 @contextmanager
 def cluster(workers, threads=1, **options):
     """Real worker processes. On one GPU, each poses as a machine of its own to NCCL.
@@ -59,8 +67,8 @@ def cluster(workers, threads=1, **options):
             n_workers=workers,
             threads_per_worker=threads,
             host="127.0.0.1",
-            dashboard_address=None,
-            scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
+            protocol="tcp://",
+            dashboard_address="127.0.0.1:0",
             preload=[_PRELOAD],
             **{"memory_limit": "4GB", **options},
         ) as local,

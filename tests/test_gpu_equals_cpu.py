@@ -37,7 +37,9 @@ def test_cells_codes_and_hashes(seed, rows, weighted):
     width = sum(group.shape[1] for group in groups)
     whole = rng.random(width) < 0.3
     units = rng.integers(1, 2**30, rows)
-    keys = np.sort(rng.integers(-(2**63) + 1, LARGEST_KEY, (width, 256)) >> rng.integers(0, 3), axis=1)
+    keys = np.sort(
+        rng.integers(-(2**63) + 1, LARGEST_KEY, (width, 256)) >> rng.integers(0, 3), axis=1
+    )
     keys[:, 255] = LARGEST_KEY
     edges = Edges(whole, keys, rng.integers(0, 256, width).astype("i4"))
 
@@ -56,13 +58,17 @@ def test_cells_codes_and_hashes(seed, rows, weighted):
 @given(seeds, st.integers(1, 3000), st.sampled_from([0, 1, 6, 20]), st.booleans())
 def test_fixed_point_gradients_and_exact_sums(seed, rows, tail, weighted):
     rng = np.random.default_rng(seed)
-    target = rng.normal(size=rows) * np.exp(tail * rng.normal(size=rows)) * 10.0 ** rng.integers(-60, 60)
+    target = (
+        rng.normal(size=rows) * np.exp(tail * rng.normal(size=rows)) * 10.0 ** rng.integers(-60, 60)
+    )
     weight = np.where(rng.random(rows) < 0.5, rng.integers(1, 2000, rows), rng.random(rows) + 0.01)
 
     def work(device):
         xp, kernels = device.xp, device.kernels
         weights = device.upload(weight) if weighted else None
-        loss = losses.SQUARED_ERROR.rows(0, xp.zeros((1, rows)), device.upload(target), None, weights)
+        loss = losses.SQUARED_ERROR.rows(
+            0, xp.zeros((1, rows)), device.upload(target), None, weights
+        )
         counts, scale = xp.zeros((2, EXPONENTS), "i8"), xp.empty(2)
         low, high = xp.zeros((rows, 2), "i4"), xp.zeros((rows, 2), "i4")
         kernels.count_exponents(loss, counts)
@@ -81,7 +87,9 @@ def test_histograms_survive_wrap_around_and_outliers(features):
     rng, rows = np.random.default_rng(features), 20_000
     codes = np.zeros((rows, row_bytes(features)), "u1")
     codes[:, :features] = rng.integers(0, rng.choice([1, 3, 256], features), (rows, features))
-    low = np.column_stack([rng.integers(-(2**29), 2**29, rows), rng.integers(1, 2**30, rows)]).astype("i4")
+    low = np.column_stack(
+        [rng.integers(-(2**29), 2**29, rows), rng.integers(1, 2**30, rows)]
+    ).astype("i4")
     low[rng.random(rows) < 0.01, 1] |= np.int32(-(2**31))
     high = rng.integers(0, 2**10, (rows, 2)).astype("i4")
     table = np.array([[256 * at, 256, 0, 0] for at in range(features)], "i4")
@@ -103,7 +111,12 @@ def test_split_search_routing_and_prediction(seed, depth, max_bin, weighted):
     rng = np.random.default_rng(seed)
     X, y, _ = mixed_table(int(rng.integers(5, 400)), seed)
     weight = np.exp(3 * rng.normal(size=len(y))) if weighted else None
-    settings = {"n_estimators": 3, "max_depth": depth, "max_bin": max_bin, "reg_alpha": rng.choice([0, 0.5])}
+    settings = {
+        "n_estimators": 3,
+        "max_depth": depth,
+        "max_bin": max_bin,
+        "reg_alpha": rng.choice([0, 0.5]),
+    }
     settings |= {"gamma": rng.choice([0, 0.3]), "reg_lambda": rng.choice([0, 1.0])}
     cpu, gpu = (
         tw.BoostingRegressor(device=name, **settings).fit(X, y, weight, eval_set=[(X, y)])
@@ -114,7 +127,9 @@ def test_split_search_routing_and_prediction(seed, depth, max_bin, weighted):
     np.testing.assert_array_equal(cpu.predict(X), gpu.predict(X))
 
 
-@pytest.mark.parametrize(("rows", "features", "depth"), [(60_000, 5, 8), (9000, 150, 4), (30_000, 13, 12)])
+@pytest.mark.parametrize(
+    ("rows", "features", "depth"), [(60_000, 5, 8), (9000, 150, 4), (30_000, 13, 12)]
+)
 def test_larger_tables_in_debug_mode(rows, features, depth):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(rows, features)).astype("f4")

@@ -89,11 +89,18 @@ def _tally_share(
 
 
 def histogram(
-    codes: Array, features: Array, low: Array, high: Array, lists: Lists | None, out: Array
+    codes: Array,
+    features: Array,
+    low: Array,
+    high: Array,
+    lists: Lists | None,
+    out: Array,
+    staging: Array | None = None,
 ) -> None:
     """Adds each list's rows to its histogram in int64[pairs, cells, 2]; all rows without lists.
 
-    `features` is int32[features, 4]: the first cell, the number of bins and the kind.
+    `features` is int32[features, 4]: the first cell, the number of bins and the kind. A GPU
+    is given `staging` for a page in host memory: room to which it copies the rows that it needs.
     """
     words = codes.view(np.int64)
     if lists is None:

@@ -4,6 +4,7 @@
 // Shared memory is [gradient or hessian][bin][32 columns]. WIDTH / 4 lanes share a row, and each
 // of a warp's four groups of eight lanes starts at another byte of its word, so that the 32 lanes
 // always meet 32 banks. A narrower slab fills the columns with copies of itself.
+// With `gathered`, the codes lie at the rows' list positions.
 // VARIANTS WIDTH=8,16,32 LISTED=0,1
 constexpr int THREADS = 1024, LANES = WIDTH / 4, ROWS = THREADS / LANES, UNROLL = 4;
 constexpr int PLANE = 256 * 32;

@@ -1,8 +1,9 @@
 from functools import cache
 
-from tallywood.kernels.cuda.launch import ceil_div, kernel, launch, resident_blocks
+from tallywood.kernels.cuda.launch import attribute, ceil_div, kernel, launch, resident_blocks
 from tallywood.kernels.records import Array, Lists, slab_width
 
+TUNE = {"PART": 4}
 _THREADS = 1024
 _SHARED = 2 * 256 * 32 * 4
 
@@ -18,13 +19,39 @@ def _shares(slabs: int, resident: int) -> int:
     return max(range(fewest, fewest + 8), key=busy)
 
 
+def _stage(codes: Array, lists: Lists | None, pairs: int, staging: Array) -> None:
+    if lists is None:
+        staging[: len(codes)] = codes
+        return
+    word, size = ("int2", 8) if codes.shape[1] % 16 else ("int4", 16)
+    # Enough loads in flight to fill the bus, on few enough processors to leave others free.
+    blocks = ceil_div(attribute("MultiProcessorCount"), TUNE["PART"])
+    arguments = codes, codes.shape[1] // size, lists.rows, lists.segments, pairs, staging
+    launch(kernel("gather", "gather_rows", WORD=word), blocks, 512, *arguments)
+
+
 def histogram(
-    codes: Array, features: Array, low: Array, high: Array, lists: Lists | None, out: Array
+    codes: Array,
+    features: Array,
+    low: Array,
+    high: Array,
+    lists: Lists | None,
+    out: Array,
+    staging: Array | None = None,
 ) -> None:
     width = slab_width(len(features))
     function = kernel("histogram", "histogram", WIDTH=width, LISTED=int(lists is not None))
     rows, slabs = len(codes), codes.shape[1] // width
     grid = slabs, _shares(slabs, resident_blocks(function, _THREADS, _SHARED))
     listed, terms, segments = (None, low, None) if lists is None else lists[:3]
-    page = codes, codes.shape[1] // 4, rows, features, len(features), terms, high, listed, 0
-    launch(function, grid, _THREADS, *page, segments, len(out), out, out.shape[1], shared=_SHARED)
+    if staging is not None:
+        _stage(codes, lists, len(out), staging)
+    launch(
+        function,
+        grid,
+        _THREADS,
+        *(codes if staging is None else staging, codes.shape[1] // 4, rows, features),
+        *(len(features), terms, high, listed, int(staging is not None), segments),
+        *(len(out), out, out.shape[1]),
+        shared=_SHARED,
+    )

@@ -14,15 +14,29 @@ from typing import Any
 from uuid import uuid4
 
 import dask
+from dask._task_spec import Alias, convert_legacy_graph, cull, fuse_linear_task_spec
 from dask.delayed import Delayed
+from dask.highlevelgraph import HighLevelGraph
 from distributed import KilledWorker, Lock, wait
 
 from tallywood.cluster.long_task import introduce, run_long_task, take_reports
-from tallywood.cluster.team import Job, Report, Result, Team, fused
+from tallywood.cluster.team import Job, Report, Result, Team
 from tallywood.cluster.worker import Placement, WorkerLost, silence
 from tallywood.device import parse_device
 
 _POLL_SECONDS = 0.2
+
+
+def _fused(tasks: Sequence[Delayed]) -> dict[Any, Any]:
+    """A graph in which reading a partition and using it are one task, so raw rows never pile up."""
+    keys = [task.key for task in tasks]
+    graph = convert_legacy_graph(dict(HighLevelGraph.merge(*(task.dask for task in tasks))))
+    # Fusing goes by each node's own key, and a dataframe's aliases carry their target's.
+    named = {
+        key: Alias(key, node.target) if isinstance(node, Alias) else node
+        for key, node in cull(graph, keys).items()
+    }
+    return dict(fuse_linear_task_spec(named, keys))
 
 
 class _Pulse:
@@ -107,16 +121,13 @@ class DaskTeam(Team):
         except (OSError, KeyError) as error:
             raise WorkerLost("A worker left while it was sent rows") from error
 
-    def _submit_graph(self, tasks: Sequence[Delayed]) -> list[Any]:
-        # Naming the workers makes the scheduler deal the partitions out evenly.
-        with fused():
-            futures = self._client.compute(
-                list(tasks), workers=self.workers, allow_other_workers=True
-            )
-        return list(futures)
-
     def compute(self, tasks: Sequence[Delayed]) -> list[Any]:
-        return self._gather(self._submit_graph(tasks), pinned=())
+        keys = [task.key for task in tasks]
+        # Naming the workers makes the scheduler deal the partitions out evenly.
+        futures = self._client.get(
+            _fused(tasks), keys, workers=self.workers, allow_other_workers=True, sync=False
+        )
+        return self._gather(futures, pinned=())
 
     def persist(self, tasks: Sequence[Delayed]) -> list[Delayed]:
         return list(self._client.persist(list(tasks)))
@@ -150,7 +161,7 @@ class DaskTeam(Team):
                 delivered += 1
 
         # Two jobs that each got some of the workers would wait for each other.
-        with Lock("tallywood"):
+        with self._client.as_current(), Lock("tallywood"):
             futures = [
                 self._client.submit(
                     run_long_task,
@@ -209,7 +220,7 @@ class DaskTeam(Team):
         try:
             while waiting := [future for future in futures if future.status != "finished"]:
                 self._raise_failure(waiting)
-                with suppress(TimeoutError, CancelledError):
+                with suppress(TimeoutError, CancelledError), self._client.as_current():
                     wait(waiting, _POLL_SECONDS)
                     continue
                 self._raise_failure(waiting)

@@ -1,8 +1,8 @@
 """The workers that a fit runs on: this process alone, or the current Dask client's."""
 
+import logging
 import sys
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -43,13 +43,6 @@ class _Constant:
         return self.value
 
 
-@contextmanager
-def fused() -> Iterator[None]:
-    """Reading a partition and using it become one task, so that raw rows never pile up."""
-    with dask.config.set({"optimization.fuse.delayed": True}):
-        yield
-
-
 class Team:
     """This process alone, and the interface of a cluster."""
 
@@ -73,7 +66,7 @@ class Team:
         return self.place(self.compute(tasks))
 
     def house(self, workers: Sequence[str], kind: type, *arguments: object) -> dict[str, object]:
-        """Builds an object on each worker. It lives there as long as its returned handle does."""
+        """Builds an object on each worker. Calling `release` on its returned handle frees it."""
         return {worker: kind(*arguments) for worker in workers}
 
     def each(self, function: Callable[..., Result], *arguments: object) -> dict[str, Result]:
@@ -100,6 +93,7 @@ class Team:
                         f"Gave up after {failures} attempts without progress. {error}. If workers "
                         "are killed for memory, lower tallywood.memory.host or the partition size."
                     ) from error
+                logging.getLogger("tallywood").warning("%s. Going on without it.", error)
             self.muster()
 
 
@@ -110,7 +104,7 @@ def current_team(device: str | None, n_jobs: int | None) -> Team:
     if "distributed" not in sys.modules or dask_worker() is not None:
         return Team(placement)
     try:
-        client = sys.modules["distributed"].default_client()
+        client = sys.modules["distributed"].Client.current()
     except ValueError:
         return Team(placement)
     from tallywood.cluster.dask_team import DaskTeam

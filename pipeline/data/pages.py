@@ -30,12 +30,20 @@ class State(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: DTypeLike
+    seldom_read: bool = False  # the first to leave a GPU that is short of memory
 
     def shape_for(self, rows: int) -> tuple[int, ...]:
         return tuple(rows if size < 0 else size for size in self.shape)
 
     def nbytes(self, rows: int) -> int:
         return int(np.prod(self.shape_for(rows))) * np.dtype(self.dtype).itemsize
+
+
+class Working(NamedTuple):
+    """Bytes of the nearest tier that a fit needs beside its pages."""
+
+    always: int
+    in_transit: int = 0  # only if some pages do not fit that tier
 
 
 class Page(SimpleNamespace):
@@ -61,10 +69,14 @@ class Pages:
         self.rows = [page.rows for page in store.pages]
         self.buffers = [dict(page.buffers) for page in store.pages]
         self.slots: list[tuple[np.ndarray, Array]] = []
+        self.state_spill: SpillFile | None = None
         self._resident: list[Page] | None = None
 
     def close(self) -> None:
         self.buffers, self.slots, self._resident = [], [], None
+        if self.state_spill is not None:
+            self.state_spill.close()
+        del self.store
 
     def in_tier(self, tier: Tier) -> bool:
         return any(buffer.tier is tier for page in self.buffers for buffer in page.values())
@@ -155,6 +167,10 @@ class _Claim(NamedTuple):
     name: str
     size: int
 
+    @property
+    def seldom_read(self) -> bool:
+        return self.name in self.table.state and self.table.state[self.name].seldom_read
+
 
 def _claims(tables: Sequence[Pages]) -> list[_Claim]:
     """Every array that a fit needs, from the most read for its size to the least."""
@@ -173,7 +189,7 @@ def _claims(tables: Sequence[Pages]) -> list[_Claim]:
 def arrange(
     tables: Sequence[Pages],
     budget: Budget,
-    reserved: int,
+    reserved: int | Working,
     features: int | None,
     placement: Placement,
 ) -> None:
@@ -185,12 +201,18 @@ def arrange(
     own = sum((table.bytes_by_tier() for table in tables), Counter[Tier]())
     others = held_bytes(device) - own
     left = {tier: limit - others[tier] for tier, limit in budget.limits.items()}
-    left[near] -= reserved
+    working = reserved if isinstance(reserved, Working) else Working(reserved)
+    claims = _claims(tables)
+    crowded = working.always + sum(claim.size for claim in claims) > left[near]
+    left[near] -= working.always + crowded * working.in_transit
     if left[near] < 0:
         raise budget.too_small(near, budget.limits[near] - left[near], "this fit's working memory")
-    claims = _claims(tables)
+
+    def place(room: Room) -> list[Tier]:
+        return [room.take(c.size, Tier.HOST if crowded and c.seldom_read else near) for c in claims]
+
     room = Room(dict(left))
-    tiers = [room.take(claim.size) for claim in claims]
+    tiers = place(room)
     slot = 0
     if Tier.DISK in tiers:
         page_sizes: Counter[tuple[int, int]] = Counter()
@@ -202,7 +224,7 @@ def arrange(
             needed = budget.limits[Tier.HOST] - left[Tier.HOST]
             raise budget.too_small(Tier.HOST, needed, "the pages in transit from disk")
         room = Room(left)
-        tiers = [room.take(claim.size) for claim in claims]
+        tiers = place(room)
 
     copies = _plan_columns(tables[0], dict(zip(claims, tiers, strict=True)), room, features)
     moves = [
@@ -221,7 +243,7 @@ def arrange(
         _copy_columns(tables[0], page, tier, features or 0)
     slots = [device.staging(slot) for _ in range(_SLOTS if slot else 0)]
     for table in tables:
-        table.slots = slots
+        table.slots, table.state_spill = slots, spill
 
 
 def _plan_columns(

@@ -118,6 +118,11 @@ class Store:
                 self._cut_page(device)
                 device.release_cache()
 
+    def release(self) -> None:
+        with self.lock:
+            self.pages, self._loose, self.partitions = [], [], {}
+            self.spill.close()
+
     def bytes_by_tier(self) -> Mapping[Tier, int]:
         sizes = dict.fromkeys(Tier, 0)
         for page in self.pages:

@@ -4,7 +4,9 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
+from typing import Any
 from uuid import uuid4
+from weakref import finalize
 
 import dask
 from dask.delayed import Delayed
@@ -53,11 +55,17 @@ class Partitions:
         self._tasks = None
 
 
+def _release(stores: dict[str, Any]) -> None:
+    while stores:
+        stores.popitem()[1].release()
+
+
 class Table:
     def __init__(self, partitions: Partitions, recipe: Recipe) -> None:
         self.partitions, self._recipe = partitions, recipe
         self._token = uuid4().hex
-        self._stores: dict[str, object] = {}
+        self._stores: dict[str, Any] = {}
+        finalize(self, _release, self._stores).atexit = False
         self._prints: dict[int, Fingerprint] = {}
         self._count: int | None = None
         self.bytes_by_tier: Counter[Tier] = Counter()
@@ -69,17 +77,24 @@ class Table:
     def progress(self) -> int:
         return len(self._prints)
 
+    def drop(self) -> None:
+        """Frees the pages now, whoever still refers to them. `shares` would read them again."""
+        _release(self._stores)
+        self._token = uuid4().hex
+        self.bytes_by_tier = Counter()
+
     def shares(self, team: Team) -> dict[str, Share]:
         """Reads whichever partitions no worker holds, and says who holds what."""
         try:
             held = self._take_stock(team) if self._stores else {}
+            newcomers = [worker for worker in team.workers if worker not in held]
+            self._stores |= team.house(newcomers, Store, self._token, self._recipe, team.placement)
             if self._count is None or sum(map(len, held.values())) < self._count:
                 held = self._read_missing(team, held)
         except WorkerLost:
             raise
         except BaseException:
-            self._stores.clear()  # they may hold part of a partition
-            self._token = uuid4().hex
+            self.drop()  # a store may hold part of a partition
             raise
         finally:
             self.partitions.release()
@@ -92,7 +107,6 @@ class Table:
     def _read_missing(self, team: Team, held: dict[str, set[int]]) -> dict[str, set[int]]:
         tasks = self.partitions.tasks(team)
         self._count = len(tasks)
-        self._house(team, [worker for worker in team.workers if worker not in held])
         missing = sorted(set(range(len(tasks))).difference(*held.values()))
         add = dask.delayed(partial(add_partition, self._token), pure=False)
         team.compute([add(index, tasks[index]) for index in missing])
@@ -100,10 +114,6 @@ class Table:
         if sum(map(len, held.values())) < len(tasks):
             raise WorkerLost("Workers changed while the table was read")
         return held
-
-    def _house(self, team: Team, workers: list[str]) -> None:
-        arguments = self._token, self._recipe, team.placement
-        self._stores.update(team.house(workers, Store, *arguments))
 
     def _take_stock(self, team: Team) -> dict[str, set[int]]:
         """Who holds what. A store with a partial or a repeated partition is given up."""
@@ -122,8 +132,9 @@ class Table:
                 ):
                     raise DataChanged(
                         "A partition that was read again after a lost worker gave other rows. Make "
-                        "the source repeatable: seed its random steps, or write it to Parquet first."
+                        "the source repeatable: seed its random steps, or store it as Parquet."
                     )
                 held[worker] = set(whole)
-        self._stores = {worker: self._stores[worker] for worker in held}
+        for worker in self._stores.keys() - held.keys():
+            self._stores.pop(worker).release()
         return held

@@ -58,6 +58,11 @@ class SpillFile:
                 "tallywood.spill-dir at a larger disk, or raise tallywood.memory.host.",
             ) from error
 
+    def close(self) -> None:
+        with self._lock:
+            if self._file is not None:
+                self._file.raw.close()  # type: ignore[attr-defined]
+
     def reserve(self, size: int) -> int:
         with self._lock:
             self._size += size
@@ -85,7 +90,7 @@ _LEDGER = threading.Lock()
 
 
 def held_bytes(device: Device) -> Counter[Tier]:
-    """What this worker's buffers take of each tier."""
+    """What this worker's buffers take of each tier of memory."""
     held: Counter[Tier] = Counter()
     owner = address()
     with _LEDGER:
@@ -107,8 +112,6 @@ class Buffer:
         self._offset: int | None = None
         self._checksum: int | None = None
         self._allocate(tier)
-        with _LEDGER:
-            _BUFFERS.add(self)
 
     @classmethod
     def holding(cls, array: Array, tier: Tier, device: Device, spill: SpillFile) -> "Buffer":
@@ -125,7 +128,12 @@ class Buffer:
         elif tier is Tier.HOST:
             self._host, mapped = self.device.staging(self.nbytes)
             self.array = self.shaped(mapped)
+        self._enter(tier)
+
+    def _enter(self, tier: Tier) -> None:
         self.tier = tier
+        with _LEDGER:
+            _BUFFERS.discard(self) if tier is Tier.DISK else _BUFFERS.add(self)
 
     def shaped(self, memory: Array) -> Array:
         return memory[: self.nbytes].view(self.dtype).reshape(self.shape)
@@ -136,9 +144,11 @@ class Buffer:
             self.write(to_host(flat))
             self._allocate(tier)
         elif tier is Tier.DEVICE:
-            self.array, self._host, self.tier = self.device.upload(array), None, tier
+            self.array, self._host = self.device.upload(array), None
+            self._enter(tier)
         elif not self.device.is_gpu:
-            self.array, self._host, self.tier = array, flat, tier
+            self.array, self._host = array, flat
+            self._enter(tier)
         else:
             self._allocate(tier)
             flat.get(out=self._host) if is_on_gpu(flat) else np.copyto(self._host, flat)

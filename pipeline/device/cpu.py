@@ -15,7 +15,7 @@ Result = TypeVar("Result")
 
 
 def is_on_gpu(data: object) -> bool:
-    return type(data).__module__.partition(".")[0] in ("cupy", "cudf")
+    return type(data).__module__.partition(".")[0] in ("cupy", "cupyx", "cudf")
 
 
 def to_host(array: Array) -> np.ndarray:
@@ -47,6 +47,17 @@ class Device:
     @contextmanager
     def own_stream(self) -> Iterator[None]:
         """Inside, work is ordered apart from other threads', and may be recorded."""
+        yield
+
+    def prepare_readers(self) -> None:
+        """Loads what reads files onto this device."""
+
+    def side_stream(self) -> Any:
+        """A context in which work runs beside the current stream's; None on the CPU."""
+
+    @contextmanager
+    def forked(self, side: Any) -> Iterator[None]:
+        """Work on the `side` stream, if any, follows what came before and precedes what follows."""
         yield
 
     def upload(self, array: Array) -> Array:

@@ -3,8 +3,11 @@
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import cupy as cp
@@ -98,6 +101,31 @@ class Gpu(Device):
                 yield
             finally:
                 self.synchronize()
+
+    def prepare_readers(self) -> None:
+        # Importing cuDF sets CuPy's allocator, which a thread inside `active` may not do.
+        if "cudf" not in sys.modules and find_spec("cudf"):
+
+            def load() -> None:
+                with cp.cuda.Device(self.card):
+                    import_module("cudf")
+
+            with ThreadPoolExecutor(1) as other:
+                other.submit(load).result()
+
+    def side_stream(self) -> Any:
+        return cp.cuda.Stream(non_blocking=True)
+
+    @contextmanager
+    def forked(self, side: Any) -> Iterator[None]:
+        main = cp.cuda.get_current_stream()
+        if side is not None:
+            side.wait_event(main.record())
+        try:
+            yield
+        finally:
+            if side is not None:
+                main.wait_event(side.record())
 
     def upload(self, array: Array) -> Array:
         if is_on_gpu(array) or array.nbytes < 2**20:

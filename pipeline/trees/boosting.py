@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -81,13 +81,11 @@ class _Booster:
         debug = job.placement.resources.debug
         grower = CheckedGrower if debug else Grower
         self.grower = grower(self.train, binning, settings.tree, capacity, job.collective)
-        self.round = self._round
-        if capacity.planned:
-            shape = settings.loss.outputs, len(self.grower.nodes), NODE_WORDS
-            self.round_nodes = device.xp.empty(shape, np.int64)
-            on_disk = any(table.in_tier(Tier.DISK) for table in tables)
-            if job.collective.size == 1 and not (debug or on_disk):
-                self.round = device.recorded(self._round)
+        shape = settings.loss.outputs * capacity.planned, len(self.grower.nodes), NODE_WORDS
+        self.round_nodes = device.xp.empty(shape, np.int64)
+        on_disk = any(table.in_tier(Tier.DISK) for table in tables)
+        # An all-reduce is not recorded: NCCL cannot be aborted while a graph refers to it.
+        self.recordable = capacity.planned and job.collective.size == 1 and not (debug or on_disk)
 
     def base(self) -> np.ndarray:
         loss = self.settings.loss
@@ -128,13 +126,14 @@ class _Booster:
                 trees.append(nodes.copy())
         return trees
 
-    def next_round(self) -> tuple[list[Array], list[list[float]]]:
-        """Its trees, still on the device, and its metrics."""
-        trees = self.round() or list(self.round_nodes.copy())
+    def rounds(self) -> Iterator[tuple[list[Array], list[list[float]]]]:
+        """Each round's trees, still on the device, and its metrics."""
+        grow = self.job.device.recorded(self._round) if self.recordable else self._round
         metrics = [METRICS[name].compute for name in self.settings.metrics]
-        return trees, [
-            [metric(t, self.job.collective) for metric in metrics] for t in self.validation
-        ]
+        collective = self.job.collective
+        while True:
+            trees = grow() or list(self.round_nodes.copy())
+            yield trees, [[metric(t, collective) for metric in metrics] for t in self.validation]
 
     def fetch(self, base: np.ndarray, trees: list[Array]) -> Ensemble:
         words = to_host(self.job.device.xp.concatenate(trees))
@@ -174,11 +173,11 @@ def boost(
         )
         history[:count] = done.history if done else 0
         trees: list[Array] = []
-        batch, began = 1, time.monotonic()
+        rounds, batch, began = booster.rounds(), 1, time.monotonic()
         while not is_finished(history[:count], settings):
             if count == len(history):
                 history = np.concatenate([history, history])
-            grown, scores = booster.next_round()
+            grown, scores = next(rounds)
             history[count] = np.reshape(scores, history.shape[1:])
             trees, count = trees + grown, count + 1
             if count - reported == batch or is_finished(history[:count], settings):

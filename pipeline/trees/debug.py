@@ -1,5 +1,7 @@
 """The grower that `tallywood.debug` selects: it checks every step against the rows themselves."""
 
+from functools import cached_property
+
 import numpy as np
 
 from tallywood.data.pages import Page
@@ -7,6 +9,7 @@ from tallywood.device import to_host
 from tallywood.kernels import cpu
 from tallywood.kernels.records import LOW_BITS, Array, Lists, Step
 from tallywood.trees.grower import Grower
+from tallywood.trees.lanes import Lane
 
 
 def whole_gradients(low: np.ndarray, high: np.ndarray) -> np.ndarray:
@@ -17,18 +20,27 @@ def whole_gradients(low: np.ndarray, high: np.ndarray) -> np.ndarray:
 
 
 class CheckedGrower(Grower):
-    def tally(self, page: Page, lists: Lists | None, fresh: Array) -> None:
-        expected = to_host(fresh).copy()
-        super().tally(page, lists, fresh)
+    @cached_property
+    def _tallied(self) -> list[Array]:
+        return []
+
+    def tally(self, page: Page, lists: Lists | None, lane: Lane, fresh: Array) -> None:
+        # Apart from the sums so far, to which another lane may be adding.
+        own = self.device.xp.zeros_like(fresh)
+        super().tally(page, lists, lane, own)
+        self._tallied.append(own)
         if self.device.is_gpu:
             inputs = (to_host(a.copy()) for a in (page.codes, self.features, page.low, page.high))
             codes, features, low, high = inputs
             listed = None if lists is None else Lists(*map(to_host, lists))
+            expected = np.zeros(own.shape, np.int64)
             cpu.histogram(codes, features, low, high, listed, expected)
-            if not np.array_equal(expected, to_host(fresh)):
+            if not np.array_equal(expected, to_host(own)):
                 raise AssertionError(f"The GPU's histogram of page {page.index} is not the CPU's")
 
     def search(self, step: Step) -> None:
+        self.fresh[: len(step.pairs)] += sum(self._tallied)
+        self._tallied.clear()
         super().search(step)
         count = 2 * len(step.pairs) if step.first_child else 1
         nodes = self.read(step.first_child, count)

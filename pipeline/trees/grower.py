@@ -2,17 +2,17 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from tallywood.cluster.collective import Collective
 from tallywood.data.budget import Budget
-from tallywood.data.pages import SCORED, Page, Pages, State
+from tallywood.data.pages import SCORED, Page, Pages, State, Working
 from tallywood.data.schema import Binning
 from tallywood.device import to_host
 from tallywood.kernels.records import (
     EXPONENTS,
-    MAX_PAIRS,
     NODE,
     NODE_WORDS,
     Array,
@@ -30,6 +30,7 @@ from tallywood.trees.growth import (
     root_step,
     steps_as_needed,
 )
+from tallywood.trees.lanes import Lane, Lanes
 
 _FIRST_NODES = 1024  # room in a tree of unknown size; it doubles as needed
 
@@ -45,12 +46,16 @@ class TreeSettings:
             np.uint8 if self.max_depth <= 8 else np.uint16 if self.max_depth <= 16 else np.int32
         )
         words = State((-1, 2), np.int32)
-        return {"at": State((-1,), node_number), "low": words, "high": words}
+        return {
+            "at": State((-1,), node_number),
+            "low": words,
+            "high": words._replace(seldom_read=True),
+        }
 
 
 def plan_capacity(
     settings: TreeSettings, binning: Binning, pages: Pages, budget: Budget, collective: Collective
-) -> tuple[Capacity, int]:
+) -> tuple[Capacity, Working]:
     """A capacity that all workers can afford, and the working memory that it takes here."""
     histogram = 16 * binning.histogram_layout()[1]
     candidates = 2 * NODE.itemsize * binning.schema.width
@@ -63,7 +68,8 @@ def plan_capacity(
         settings.max_depth, int(shared[:, 0].min()), int(shared[:, 1].sum()), planned_depth
     )
     size = capacity.slots * histogram + capacity.pairs * (histogram + candidates)
-    return capacity, size + 16 * max(pages.rows, default=0)
+    scratch, in_transit = Lanes.working_bytes(pages)
+    return capacity, Working(size + scratch, in_transit)
 
 
 class Grower:
@@ -83,9 +89,7 @@ class Grower:
         self.pool = xp.empty((capacity.slots, cells, 2), np.int64)
         self.candidates = xp.empty((2 * capacity.pairs, len(features), NODE_WORDS), np.int64)
         self.exponents, self.scale = xp.zeros((2, EXPONENTS), np.int64), xp.empty(2)
-        longest = max(pages.rows, default=0)
-        shapes = longest, (longest, 2), (MAX_PAIRS, 4), MAX_PAIRS + 1
-        self.lists = Lists(*(xp.zeros(shape, np.int32) for shape in shapes))
+        self.lanes = Lanes(pages)
         size = 2**settings.max_depth - 1 if capacity.planned else _FIRST_NODES
         self.nodes = xp.zeros((size, NODE_WORDS), np.int64)
         spans = np.zeros((len(pages.rows), size, 2), np.int32)
@@ -124,23 +128,31 @@ class Grower:
             kernels.count_exponents(loss(page), self.exponents)
         self.collective.sum(self.exponents)
         kernels.choose_scale(self.exponents, self.scale)
-        for page in self.pages.scan(*read, "codes", write=["low", "high"]):
+
+        def begin(page: Page, lane: Lane) -> None:
             kernels.quantise(loss(page), self.scale, page.low, page.high)
-            self.tally(page, None, self.fresh[:1])
+            self.tally(page, None, lane, self.fresh[:1])
+
+        self.lanes.each(self.pages.scan(*read, "codes", write=["low", "high"]), begin)
         self.search(self.root)
         size = 1
         for step in self._steps():
-            fresh = self.fresh[: len(step.pairs)]
-            for page in self.pages.scan("codes", "at", "low", "high", write=["at"]):
-                spans = self.spans[page.index]
-                kernels.route(page.columns, page.low, self.nodes, step, page.at, spans, self.lists)
-                self.tally(page, self.lists, fresh)
+            pages = self.pages.scan("codes", "at", "low", "high", write=["at"])
+            self.lanes.each(pages, partial(self._descend, step))
             self.search(step)
             size = step.first_child + 2 * len(step.pairs)
         return self.nodes[:size]
 
-    def tally(self, page: Page, lists: Lists | None, fresh: Array) -> None:
-        self.device.kernels.histogram(page.codes, self.features, page.low, page.high, lists, fresh)
+    def _descend(self, step: Step, page: Page, lane: Lane) -> None:
+        rows = page.at, self.spans[page.index], lane.lists
+        self.device.kernels.route(page.columns, page.low, self.nodes, step, *rows)
+        self.tally(page, lane.lists, lane, self.fresh[: len(step.pairs)])
+
+    def tally(self, page: Page, lists: Lists | None, lane: Lane, fresh: Array) -> None:
+        gradients = page.low, page.high
+        self.device.kernels.histogram(
+            page.codes, self.features, *gradients, lists, fresh, lane.staging
+        )
 
     def search(self, step: Step) -> None:
         self.collective.sum(self.fresh[: len(step.pairs)])

@@ -1,0 +1,28 @@
+"""Synthetic stand-ins with the shapes of the usual boosting benchmarks, not the data sets."""
+
+SHAPES = {  # rows, features
+    "small": (100_000, 28),
+    "year": (515_000, 90),
+    "higgs": (11_000_000, 28),
+    "epsilon": (400_000, 2000),
+    "airline": (115_000_000, 13),
+}
+
+
+def make(xp, rows, features, seed=0):
+    """Skewed, discrete and normal columns, and a noisy binary label with interactions."""
+    rng = xp.random.default_rng(seed)
+    X = rng.standard_normal((rows, features), dtype=xp.float32)
+    used = min(features, 40)
+    score = xp.zeros(rows, xp.float32)
+    for j in range(used):
+        a, b = X[:, j], X[:, (3 * j + 1) % used]
+        score += (a * b, xp.sin(2 * a), xp.abs(a) - 0.8, (a > 0.5) * b)[j % 4]
+    y = score * (2.5 / used**0.5) + rng.standard_normal(rows, dtype=xp.float32) > 0
+    X[:, 1::4] = xp.exp(X[:, 1::4])
+    X[:, 3::7] = xp.rint(X[:, 3::7] * 2)
+    return X, y.astype(xp.float32)
+
+
+def log_loss(xp, margin, y):
+    return float((xp.logaddexp(0, margin) - y * margin).mean(dtype=xp.float64))
