@@ -161,6 +161,8 @@ def test_a_fit_that_has_not_converged_says_why(table):
     with pytest.warns(ConvergenceWarning, match="reached max_iter=2"):
         model = tw.LogisticRegression(max_iter=2).fit(X, label)
     assert (model.converged_, model.n_iter_[0]) == (False, 2)
+    with pytest.warns(ConvergenceWarning, match="classes are separable"):
+        tw.LogisticRegression(C=np.inf).fit(X, X.normal > 0)
     with pytest.warns(ConvergenceWarning, match="within rounding"):
         tw.GLMRegressor(tol=0).fit(X, label)
 
@@ -233,6 +235,7 @@ def test_each_form_of_bounds_means_the_same(table):
     names = tw.GLMRegressor().fit(X, y).coef_names_
     forms = [
         {"normal": (None, 0.1), "colour": (0, None)},
+        [(None, 0.1), (None, None), (None, None), (0, None), (None, None)],
         ({"colour": 0}, pd.Series({0: 0.1})),
         ([None, None, None, 0, None], [0.1, *[np.inf] * 4]),
         (np.where(["colour" in name for name in names], 0, -np.inf), {"normal": 0.1}),

@@ -12,7 +12,7 @@ from tallywood.device import to_host
 
 _FORMS = (
     "bounds must be (lower, upper), each a number, None, an array by position or a dict by column "
-    "name; or a dict of such pairs by column name"
+    "name; or a list or dict with a tuple (low, high) for each column"
 )
 
 
@@ -46,6 +46,8 @@ def bound_sides(bounds: Any) -> list[np.ndarray | dict[str, np.ndarray]]:
         bounds = None, None
     elif isinstance(bounds, Mapping) and all(map(_is_pair, bounds.values())):
         bounds = [{name: pair[end] for name, pair in bounds.items()} for end in (0, 1)]
+    elif isinstance(bounds, list) and all(isinstance(p, tuple) and _is_pair(p) for p in bounds):
+        bounds = [[pair[end] for pair in bounds] for end in (0, 1)]
     elif hasattr(bounds, "lb"):  # SciPy's Bounds
         bounds = np.squeeze(bounds.lb), np.squeeze(bounds.ub)
     if not _is_pair(bounds):

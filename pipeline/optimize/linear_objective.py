@@ -166,16 +166,17 @@ class Objective:
         padded = xp.concatenate([coefficients, xp.zeros((outputs, 1))], axis=1)
         terms = linear_terms(self.loss, self._unit, xp.zeros(places), padded)
         for rows in self._sample():
+            numbers: Array = rows.numbers
             by_row = xp.empty((outputs, rows.rows))
             self._run(ROW_CURVATURES, rows, terms, by_row, self._room)
             for output in range(outputs):
-                scaled = rows.numbers * xp.sqrt(by_row[output])[:, None]
+                scaled = numbers * xp.sqrt(by_row[output])[:, None]
                 blocks[output] += scaled.T @ scaled
             if outputs > 1:
                 self._run(MARGINS, rows, terms, by_row, self._room)
                 weight = self._unit * (1.0 if rows.weight is None else rows.weight)
                 shares = probabilities(by_row, self.device) * weight**0.5
-                scaled = (shares.T[:, :, None] * rows.numbers[:, None]).reshape(rows.rows, -1)
+                scaled = (shares.T[:, :, None] * numbers[:, None]).reshape(rows.rows, -1)
                 hessian -= scaled.T @ scaled
         for output in range(outputs):
             own = slice(output * places, (output + 1) * places)

@@ -218,6 +218,10 @@ class _Solver:
         # A perfect fit leaves rounding error, which the tolerance must not be measured against.
         margins = here.coefficients[:, -1] ** 2 + float(self.settings.loss.log_link)
         least_size = 1e-10 * abs(float(here.value)) + 1e-12 * float(margins @ curvatures[:, -1])
+        may_diverge = self.settings.penalises_sum and not self.settings.penalty
+        separated = (
+            1e-12 * float(here.value) if may_diverge and self.unbounded[:, :-1].all() else -1
+        )
         stretch, outcome = _FIRST_STRETCH, None
         while outcome is None:
             began = self.iterations
@@ -234,6 +238,8 @@ class _Solver:
             # The curvature of a much worse point says little about this one.
             if descent.converged and abs(float(here.value)) + least_size >= size / 10:
                 outcome = CONVERGED
+            elif float(here.value) < separated:
+                outcome = "the classes are separable, so there is no optimum. Give C a finite value"
             elif self.iterations >= most:
                 outcome = f"it reached max_iter={most}. Raise max_iter, or the penalty"
             elif gain <= _LEAST_GAIN * size:
