@@ -88,6 +88,8 @@ class Fit(ABC):
         except BaseException:
             with suppress(OSError):  # the first error is the one to show
                 self._save()
+            for table in self.tables:
+                table.drop()  # so that no spill file outlives the error
             raise
         self._save()
 
