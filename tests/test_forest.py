@@ -138,7 +138,7 @@ def test_scikit_learn_checks(estimator, check):
 
 @pytest.mark.parametrize("criterion", CRITERIA)
 @pytest.mark.parametrize("max_leaf_nodes", [None, 30])
-def test_one_forest_on_any_device_path_and_tier(device, monkeypatch, criterion, max_leaf_nodes):
+def test_one_forest_on_any_device_and_path(device, monkeypatch, criterion, max_leaf_nodes):
     X, y = table_for(criterion, 700)
     w = np.random.default_rng(0).lognormal(size=700)
 
@@ -263,6 +263,12 @@ def test_extreme_targets_and_weights_keep_their_precision(scale, shift, weight):
     model = tw.ForestRegressor(1, bootstrap=False).fit(x[:, None], y, weight * (1 + x))
     np.testing.assert_allclose((model.predict(x[:, None]) - y) / scale, 0, atol=1e-6)
     assert model.feature_importances_ == [1]
+
+
+def test_a_row_of_next_to_no_weight_keeps_its_target():
+    X, y = np.arange(3.0)[:, None], [0.0, 1.0, 0.37]
+    model = tw.ForestRegressor(1, bootstrap=False).fit(X, y, [1, 1, 1e-30])
+    assert model.predict(X) == pytest.approx(y, abs=1e-3)
 
 
 def test_class_weights(device):

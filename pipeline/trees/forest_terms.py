@@ -13,6 +13,7 @@ from tallywood.kernels.forest_records import MOST_DRAWS, Rules
 from tallywood.kernels.records import MAX_REPEATS, Array
 
 TERMS_ROW_BYTES = 64  # the most temporary memory that a page takes
+_LIGHTEST = 2.0**12  # a weight below this would leave the row's weighted target too few bits
 _TOTAL_BITS = 62 - MOST_DRAWS.bit_length()
 
 
@@ -67,8 +68,10 @@ def write_terms(
     bits = _spare_bits(total) if fraction else min(_spare_bits(total), 0)
     units = Units(bits, float(total * Fraction(2) ** bits))
 
+    lightest = _LIGHTEST if bits and not rules.classes else 1.0
+
     def whole_weights(page: Page) -> Array:
-        return xp.maximum(xp.rint(xp.ldexp(weights(page), np.int32(units.weight_bits))), 1.0)
+        return xp.maximum(xp.rint(xp.ldexp(weights(page), np.int32(units.weight_bits))), lightest)
 
     if not rules.classes:
         # Targets that are all far from zero would waste their leading bits.
