@@ -149,7 +149,7 @@ def describe(files: Sequence[tuple[Any, str]], declared: Mapping[str, str]) -> l
     parts, present = [], dict[str, None]()
     # Files with another separator come from elsewhere, and may spell numbers in another way.
     tables: dict[str, dict[str, Evidence]] = defaultdict(lambda: defaultdict(Evidence))
-    for part, evidence in dask.compute(*tasks):
+    for part, evidence in dask.compute(*tasks, scheduler="sync" if len(tasks) < 2 else None):
         names = respell(part.names, list(present))
         present.update(dict.fromkeys(names))
         parts.append(replace(part, names=names))

@@ -174,6 +174,15 @@ def test_a_model_of_an_array_takes_columns_in_order(command, frame):
     np.testing.assert_array_equal(pd.read_parquet("out.parquet").prediction, model.predict(numbers))
 
 
+@pytest.mark.parametrize("kind", ["boosting", "linear"])
+def test_serial_dates_get_a_warning(command, frame, kind):
+    frame.assign(day=pd.date_range("2024-01-01", periods=400)).to_csv("dates.csv")
+    frame.assign(day=45292 + frame.index).to_csv("serial.csv")
+    command(f"train dates.csv --target y --columns day,normal --model {kind} --out m.tw")
+    assert not command("predict m.tw dates.csv --out out.csv").err
+    assert "Warning: Column 'day'" in command("predict m.tw serial.csv --out out.csv").err
+
+
 def test_text_in_csv_is_no_formula(command, frame):
     texts = ["=1+1", "+1", "-1", "@SUM(A1)", "\t=1", " =1", "a=b"]
     rows = frame[:7].assign(**{"=id": pd.Categorical(texts), "normal": -1.5})

@@ -1,5 +1,6 @@
 """`tallywood predict` and `tallywood explain`: rows stream through the model into a file."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -7,9 +8,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tallywood.commands.inputs import Files, Many, chosen_columns, load, require_writable
-from tallywood.commands.models import feature_names, ranked
+from tallywood.commands.models import dated_features, feature_names, ranked
 from tallywood.commands.output import Result
 from tallywood.data.sources import open_source
 from tallywood.io.csv_file import CsvPart
@@ -20,6 +22,18 @@ from tallywood.progress import progress_bar
 _BATCH_CELLS = 2**22
 
 Answer = Callable[[pa.Table], Sequence[np.ndarray]]
+
+
+def _warn_of_serial_dates(table: pa.Table, dated: Sequence[str]) -> None:
+    for name in dated:
+        column = table.column(name)
+        numeric = pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
+        if numeric and 0 < (largest := pc.max(column).as_py() or 0) < 1e14:
+            warnings.warn(
+                f"Column {name!r} has numbers such as {largest:g}, but the model seems to have "
+                "been trained on dates. If these are a spreadsheet's dates, save them as dates.",
+                stacklevel=1,
+            )
 
 
 class Rows:
@@ -60,11 +74,13 @@ class Rows:
         columns = list(dict.fromkeys([*self._features, *self.keep]))
         total, done = sum(part.rows for part in self._parts), 0
         step = max(1, _BATCH_CELLS // (len(columns) + outputs))
+        dated = [self._features[at] for at in dated_features(self.model)]
         if not total:
             raise ValueError("The data has no rows")
         with progress_bar(label, total, show=True) as update:
             for part in self._parts:
                 for table in part.read(columns, step, False, self._known):
+                    _warn_of_serial_dates(table, () if done else dated)
                     yield table
                     done += len(table)
                     update(done, "")

@@ -64,6 +64,10 @@ class _Predictor:
         with device.active():
             small = rows * self.reading.width <= _SMALL_CELLS
             size = 2**30 if small else Budget.measure(self.placement, device).block_bytes
+            # Wide answers, such as SHAP values, take their share of the block.
+            size = (
+                size * self.reading.width // (self.reading.width + len(self.output.columns or ()))
+            )
             partition = Partition(features, base_margin=self.margin_column or base_margin)
             blocks = read_blocks(partition, self.reading, device, size)
             parts = (self.output.compute(block, self.reading, device) for block in blocks)
