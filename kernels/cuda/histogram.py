@@ -3,7 +3,6 @@ from functools import cache
 from tallywood.kernels.cuda.launch import attribute, ceil_div, kernel, launch, resident_blocks
 from tallywood.kernels.records import Array, Lists, slab_width
 
-TUNE = {"PART": 4}
 _THREADS = 1024
 _SHARED = 2 * 256 * 32 * 4
 
@@ -25,7 +24,7 @@ def _stage(codes: Array, lists: Lists | None, pairs: int, staging: Array) -> Non
         return
     word, size = ("int2", 8) if codes.shape[1] % 16 else ("int4", 16)
     # Enough loads in flight to fill the bus, on few enough processors to leave others free.
-    blocks = ceil_div(attribute("MultiProcessorCount"), TUNE["PART"])
+    blocks = ceil_div(attribute("MultiProcessorCount"), 8)
     arguments = codes, codes.shape[1] // size, lists.rows, lists.segments, pairs, staging
     launch(kernel("gather", "gather_rows", WORD=word), blocks, 512, *arguments)
 

@@ -1,5 +1,5 @@
 // Sends rows down a growing tree. Compiled for each type ID of the rows' node numbers.
-// VARIANTS ID=u8,u16,int ROUTE_BLOCKS=2 FEW_PAIRS=4
+// VARIANTS ID=u8,u16,int ROUTE_BLOCKS=2
 constexpr int THREADS = 512, UNROLL = 8, TILE = THREADS * UNROLL;
 
 // Eleven words: an odd stride spreads the rules over the banks.
@@ -33,7 +33,7 @@ KERNEL __launch_bounds__(THREADS, ROUTE_BLOCKS) route(
   __shared__ unsigned staged[TILE];  // the tile's listed rows, pair by pair: pair << 16 | row
   __shared__ int staged_count;
   Rule* const rules = (Rule*)shared;
-  const int t = threadIdx.x, lane = t & 31;
+  const int t = threadIdx.x;
   for (int word = t; word < 8 * pair_count; word += THREADS) {
     const Node& node = nodes[pairs[word >> 3].parent];
     rules[word >> 3].mask[word & 7] = node.mask[word & 7];
@@ -65,15 +65,7 @@ KERNEL __launch_bounds__(THREADS, ROUTE_BLOCKS) route(
         at[tile + u * THREADS + t] = (int)first_child + 2 * pair[u] + side;
         if (side == (rules[pair[u]].feature_and_side & 1)) list = pair[u];
       }
-      int rank = 0;
-      if (pair_count <= FEW_PAIRS) {  // the lanes would queue for one counter
-        const unsigned same = __match_any_sync(WARP, list);
-        if (list >= 0 && lane == __ffs(same) - 1) rank = atomicAdd(&rules[list].taken, __popc(same));
-        rank = __shfl_sync(WARP, rank, __ffs(same) - 1) + __popc(same & ((1u << lane) - 1));
-      } else if (list >= 0) {
-        rank = atomicAdd(&rules[list].taken, 1);
-      }
-      pair[u] = list < 0 ? -1 : list << 16 | rank;
+      pair[u] = list < 0 ? -1 : list << 16 | atomicAdd(&rules[list].taken, 1);
     }
     __syncthreads();
     for (int list = t; list < pair_count; list += THREADS) {

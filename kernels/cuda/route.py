@@ -6,13 +6,13 @@ from tallywood.kernels.records import Array, Lists, Step
 _THREADS = 512
 _RULE_BYTES = 44
 _STAGED_BYTES = 32 * 1024
-TUNE = {"FEW_PAIRS": 4, "MOST": 3}
+_BLOCKS = 3  # on one processor; a fourth leaves too few registers
 
 
 def _kernel(name: str, at: Array | None) -> Any:
-    blocks = min(TUNE["MOST"], attribute("MaxThreadsPerMultiProcessor") // _THREADS)
+    blocks = min(_BLOCKS, attribute("MaxThreadsPerMultiProcessor") // _THREADS)
     node_id = C_TYPES["B" if at is None else at.dtype.char]
-    return kernel("route", name, ID=node_id, ROUTE_BLOCKS=blocks, FEW_PAIRS=TUNE["FEW_PAIRS"])
+    return kernel("route", name, ID=node_id, ROUTE_BLOCKS=blocks)
 
 
 def route(

@@ -61,6 +61,6 @@ class CheckedGrower(Grower):
         recorded = np.stack([left, np.column_stack([nodes["g"], nodes["h"]]) - left], axis=1)
         if (wrong := np.flatnonzero(splits & (sums != recorded).any(axis=(1, 2)))).size:
             raise AssertionError(
-                f"Node {step.first_child + wrong[0]} records the sums {recorded[wrong[0]].tolist()} "
-                f"for its children, but their rows add up to {sums[wrong[0]].tolist()}"
+                f"Node {step.first_child + wrong[0]} records {recorded[wrong[0]].tolist()} "
+                f"as its children's sums, but their rows add up to {sums[wrong[0]].tolist()}"
             )

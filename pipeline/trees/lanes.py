@@ -16,7 +16,7 @@ class Lane(NamedTuple):
 
 
 class Lanes:
-    """Every other page in pinned memory goes to a second stream, so the bus and the card overlap."""
+    """Every other pinned page goes to a second stream, so that the bus and the card overlap."""
 
     def __init__(self, pages: Pages) -> None:
         self._device, xp = pages.device, pages.device.xp
