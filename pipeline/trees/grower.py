@@ -1,15 +1,15 @@
 """Grows one tree over all workers' pages."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from tallywood.cluster.collective import Collective
 from tallywood.data.budget import Budget
-from tallywood.data.pages import SCORED, Page, Pages, State, Working
+from tallywood.data.pages import SCORED, Page, Pages, Working
 from tallywood.data.schema import Binning
+from tallywood.data.table import Share
 from tallywood.device import to_host
 from tallywood.kernels.records import (
     EXPONENTS,
@@ -17,7 +17,6 @@ from tallywood.kernels.records import (
     NODE_WORDS,
     Array,
     Lists,
-    Penalties,
     RowLoss,
     Step,
     node_records,
@@ -31,26 +30,9 @@ from tallywood.trees.growth import (
     steps_as_needed,
 )
 from tallywood.trees.lanes import Lane, Lanes
+from tallywood.trees.settings import TreeSettings
 
 _FIRST_NODES = 1024  # room in a tree of unknown size; it doubles as needed
-
-
-@dataclass(frozen=True)
-class TreeSettings:
-    max_depth: int
-    penalties: Penalties
-
-    @property
-    def row_state(self) -> dict[str, State]:
-        node_number = (
-            np.uint8 if self.max_depth <= 8 else np.uint16 if self.max_depth <= 16 else np.int32
-        )
-        words = State((-1, 2), np.int32)
-        return {
-            "at": State((-1,), node_number),
-            "low": words,
-            "high": words._replace(seldom_read=True),
-        }
 
 
 def plan_capacity(
@@ -101,6 +83,12 @@ class Grower:
         for page in pages.scan(write=["at"]):
             page.at.fill(0)
 
+    def start(self, share: Share, tree: int) -> None:
+        """Says where the rows lie in the whole table, and how many trees came before."""
+
+    def constrain(self, nodes: Array) -> None:
+        """Brings leaf values that were refitted after `grow` back within the constraints."""
+
     def _upload(self, step: Step) -> Step:
         return step._replace(
             pair_of=self.device.upload(step.pair_of), pairs=self.device.upload(step.pairs)
@@ -144,9 +132,12 @@ class Grower:
         return self.nodes[:size]
 
     def _descend(self, step: Step, page: Page, lane: Lane) -> None:
+        self.route(step, page, lane)
+        self.tally(page, lane.lists, lane, self.fresh[: len(step.pairs)])
+
+    def route(self, step: Step, page: Page, lane: Lane) -> None:
         rows = page.at, self.spans[page.index], lane.lists
         self.device.kernels.route(page.columns, page.low, self.nodes, step, *rows)
-        self.tally(page, lane.lists, lane, self.fresh[: len(step.pairs)])
 
     def tally(self, page: Page, lists: Lists | None, lane: Lane, fresh: Array) -> None:
         gradients = page.low, page.high
