@@ -30,12 +30,13 @@ LARGEST_VALUE = 1e150  # of a target or weight: squares and products must stay f
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Partition:
-    """Raw rows. The other three are columns of their own, or names in `features`."""
+    """Raw rows. The others are columns of their own, or names in `features`."""
 
     features: Any  # a frame, a 2-D array or a FilePart
     target: Any = None
     weight: Any = None
     base_margin: Any = None
+    query: Any = None
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,12 @@ class Block(NamedTuple):
     weight: Array | None  # float64, above zero
     label_type: str | None = None  # the NumPy type that the target's labels came in
     base_margin: Array | None = None  # float64[rows, outputs]
+    query: Array | None = None  # int64: equal for the rows of one query
+
+    def side_arrays(self) -> dict[str, Array]:
+        """Copies, since a view of one column would keep the raw partition alive."""
+        sides = {"weight": self.weight, "base_margin": self.base_margin, "query": self.query}
+        return {name: values.copy() for name, values in sides.items() if values is not None}
 
 
 def column_names(frame: Any) -> list[str]:
@@ -108,8 +115,8 @@ def _pieces(
     partition: Partition, reading: Reading, device: Device, size: int
 ) -> Iterator[Partition]:
     features, target, weight = partition.features, partition.target, partition.weight
-    sides = target, weight, partition.base_margin
-    names = reading.target_name, reading.weight_name, "base_margin"
+    sides = target, weight, partition.base_margin, partition.query
+    names = reading.target_name, reading.weight_name, "base_margin", "qid"
     for name, values in zip(names, sides, strict=True):
         own = values is not None and not isinstance(values, str)
         if own and len(values) != (rows := row_count(features)):
@@ -218,6 +225,21 @@ def _as_floats(values: Any, name: str, device: Device) -> Array:
     return text_as_numbers(column, name, device) if is_text else as_floats(column, device)
 
 
+def _query_ids(column: Array | Text, device: Device) -> Array:
+    """Whole numbers as they are, and text as its hash."""
+    if isinstance(column, Text):
+        if int(column.codes.min()) < 0 or column.labels.null_count:
+            raise ValueError("qid contains NaN or missing values. Drop or fill those rows.")
+        labels = column.labels.to_numpy(zero_copy_only=False)
+        if labels.dtype == object:
+            labels = pd.util.hash_array(labels, categorize=False).view(np.int64)
+        column = device.upload(labels)[column.codes]
+    _checked_numbers(column, "qid", device)
+    if column.dtype.kind == "f" and bool(((column % 1 != 0) | (abs(column) >= 2.0**63)).any()):
+        raise ValueError("qid must hold whole numbers of up to 64 bits, or text")
+    return column.astype(np.int64)
+
+
 def _keep(column: Array | Text | None, rows: Array, device: Device) -> Array | Text:
     if column is None or isinstance(column, SparseRows):
         return column and column.take(rows, device)
@@ -228,6 +250,8 @@ def _block(piece: Partition, reading: Reading, device: Device) -> Block:
     groups = _feature_groups(piece.features, reading, device)
     rows, target, weight, kind = row_count(piece.features), None, None, None
     margin = None if piece.base_margin is None else _base_margin(piece, device)
+    query = _side_column(piece, piece.query)
+    query = None if query is None else _query_ids(as_column(query, "qid", device), device)
     target_name = f"The target {reading.target_name!r}"
     if piece.target is not None:
         raw = _side_column(piece, piece.target)
@@ -242,7 +266,7 @@ def _block(piece: Partition, reading: Reading, device: Device) -> Block:
             kept = device.xp.flatnonzero(weight)
             groups = [_keep(group, kept, device) for group in groups]
             rows, target, weight = len(kept), _keep(target, kept, device), weight[kept]
-            margin = _keep(margin, kept, device)
+            margin, query = _keep(margin, kept, device), _keep(query, kept, device)
     if target is not None and rows:
         if reading.classes:
             target = _checked_labels(target, target_name, device)
@@ -250,7 +274,7 @@ def _block(piece: Partition, reading: Reading, device: Device) -> Block:
             target, _ = _checked_numbers(target, target_name, device)
     if margin is not None and rows:
         _checked_numbers(margin, "base_margin", device)
-    return Block(rows, groups, target, weight, kind, margin)
+    return Block(rows, groups, target, weight, kind, margin, query)
 
 
 def read_blocks(

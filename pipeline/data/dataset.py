@@ -18,9 +18,10 @@ class Dataset:
     """A table to train on, validate on or score.
 
     `source` is a Parquet or CSV file, folder, glob or fsspec URL (or a list of them), or a frame or
-    array of any supported library. `target`, `weight` and `base_margin` (which a linear model adds
-    to each row's margin) name its columns, or are columns of their own. `columns` limits the
-    features. `storage_options` go to fsspec; `column_types` settle CSV columns that leave doubt.
+    array of any supported library. `target`, `weight`, `base_margin` (which is added to each row's
+    margin) and `group` (each row's query, for ranking) name its columns, or are columns of their
+    own. `columns` limits the features.
+    `storage_options` go to fsspec; `column_types` settle CSV columns that leave doubt.
 
     The first fit reads the source and keeps its binned pages on the workers, so a later fit with
     the same `max_bin` reads nothing. They are freed by `close`, or when the Dataset is dropped.
@@ -33,6 +34,7 @@ class Dataset:
         *,
         weight: Any = None,
         base_margin: Any = None,
+        group: Any = None,
         columns: Sequence[str] | None = None,
         storage_options: Mapping[str, Any] | None = None,
         column_types: Mapping[str, str] | None = None,
@@ -43,24 +45,31 @@ class Dataset:
             weight,
             columns,
             base_margin,
+            query=group,
             storage_options=storage_options,
             column_types=column_types,
         )
         self._forget()
 
     def _forget(self) -> None:
-        self._tables: dict[Hashable, tuple[Any, Table]] = {}
+        self._tables: dict[tuple[Hashable, ...], tuple[Any, Table]] = {}
         self._lock = threading.Lock()
 
     def cached(
         self, team: Team, key: Hashable, prepare: Callable[[], tuple[Learned, Table]]
     ) -> tuple[Learned, Table]:
         """The pages of one kind on this team's device, with what was learned in making them."""
-        key = team.identity, team.placement.device_name, key
+        entry = team.identity, team.placement.device_name, key
         with self._lock:
-            if key not in self._tables:
-                self._tables[key] = prepare()
-            return self._tables[key]
+            if entry not in self._tables:
+                self._tables[entry] = prepare()
+            return self._tables[entry]
+
+    def prepared(self, team: Team) -> list[tuple[Any, Table]]:
+        """All that `cached` holds on this team's device."""
+        place = team.identity, team.placement.device_name
+        with self._lock:
+            return [entry for key, entry in self._tables.items() if key[:2] == place]
 
     def close(self) -> None:
         """Frees the pages. A later fit reads the source again."""

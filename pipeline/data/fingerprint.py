@@ -45,7 +45,7 @@ def _hashable(column: Array | Text | SparseRows, device: Device) -> Array:
 
 
 def fingerprint(block: Block, device: Device) -> Fingerprint:
-    columns = (*block.groups, block.target, block.weight, block.base_margin)
+    columns = (*block.groups, block.target, block.weight, block.base_margin, block.query)
     hashes = device.kernels.hash_rows([_hashable(c, device) for c in columns if c is not None])
     content = int(hashes.sum())
     hashes *= device.xp.arange(block.rows, dtype=np.uint64)

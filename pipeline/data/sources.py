@@ -38,12 +38,13 @@ class Source:
     present: tuple[str, ...] | None  # all columns
     width: int
     base_margin: Any = None
+    query: Any = None
 
     can_change = False  # reading it again may give other rows
 
     @property
-    def sides(self) -> tuple[Any, Any, Any]:
-        return self.target, self.weight, self.base_margin
+    def sides(self) -> tuple[Any, ...]:
+        return self.target, self.weight, self.base_margin, self.query
 
     @property
     def is_sparse(self) -> bool:
@@ -68,8 +69,6 @@ class Source:
                 "Sparse input is not supported by trees: pass dense data, such as X.toarray(), or "
                 "use a linear model"
             )
-        if self.base_margin is not None and not linear:
-            raise ValueError("Trees do not take a base_margin; only linear models do")
         target, weight = self.name_of(self.target, "y"), self.name_of(self.weight, "sample_weight")
         return Reading(names, len(names) if names else self.width, missing, classes, target, weight)
 
@@ -193,7 +192,7 @@ def _require_same_length(features: int, side: int) -> None:
     if features != side:
         raise ValueError(
             f"Found inconsistent numbers of samples: X has {features} rows, but y, "
-            f"sample_weight or base_margin has {side}"
+            f"sample_weight, base_margin or qid has {side}"
         )
 
 
@@ -271,6 +270,7 @@ def open_source(
     columns: Sequence[str] | None = None,
     base_margin: Any = None,
     *,
+    query: Any = None,
     storage_options: Mapping[str, Any] | None = None,
     column_types: Mapping[str, str] | None = None,
 ) -> Source:
@@ -279,6 +279,7 @@ def open_source(
         _one_column(target, "y"),
         _one_column(weight, "sample_weight"),
         _margin_columns(base_margin),
+        _one_column(query, "qid"),
     ]
     own = [side for side in sides if side is not None and not isinstance(side, str)]
     present: list[str] | None
@@ -286,7 +287,7 @@ def open_source(
     if is_path(data):
         if own:
             raise ValueError(
-                "With files, give the target, the weight and base_margin as column names"
+                "With files, give the target, the weight, base_margin and group as column names"
             )
         kind, data = FileSource, files.discover(data, storage_options, column_types)
         present = files.column_names(data)
@@ -313,10 +314,11 @@ def open_source(
     if present is None:
         if columns is not None or len(own) < sum(side is not None for side in sides):
             raise ValueError("An array has no column names: pass the target and weights as arrays")
-        source = kind(data, sides[0], sides[1], None, None, data.shape[1], sides[2])
+        source = kind(data, sides[0], sides[1], None, None, data.shape[1], *sides[2:])
     else:
         names = _feature_names(present, sides, columns)
-        source = kind(data, sides[0], sides[1], tuple(names), tuple(present), len(names), sides[2])
+        described = tuple(names), tuple(present), len(names)
+        source = kind(data, sides[0], sides[1], *described, *sides[2:])
     if source.width == 0:
         shape = (row_count(data) if kind is Source else "n", 0)
         raise ValueError(f"Found 0 feature(s) (shape={shape}) while a minimum of 1 is required.")

@@ -3,8 +3,9 @@
 import math
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from numbers import Real
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
@@ -29,51 +30,39 @@ from tallywood.trees.training import Training
 _SOFTMAX = ("softmax", "multi:softprob", "multi:softmax")
 
 
+@dataclass(kw_only=True, repr=False, eq=False)
 class _Boosting(TreeEstimator):
-    _objectives: tuple[str, ...]
+    _objectives: ClassVar[tuple[str, ...]]
 
-    def __init__(
-        self,
-        *,
-        n_estimators: int = 100,
-        max_depth: int = 6,
-        learning_rate: float = 0.1,
-        max_bin: int = 256,
-        reg_lambda: float = 1.0,
-        reg_alpha: float = 0.0,
-        gamma: float = 0.0,
-        min_child_weight: float = 1.0,
-        objective: str | None = None,
-        base_score: float | None = None,
-        eval_metric: str | Sequence[str] | None = None,
-        early_stopping_rounds: int | None = None,
-        missing: float = np.nan,
-        enable_categorical: bool = True,
-        tree_method: str = "hist",
-        random_state: int | None = 0,
-        device: str | None = "auto",
-        n_jobs: int | None = None,
-        verbosity: int | None = None,
-    ) -> None:
-        self.n_estimators = n_estimators
-        self.max_depth = max_depth
-        self.learning_rate = learning_rate
-        self.max_bin = max_bin
-        self.reg_lambda = reg_lambda
-        self.reg_alpha = reg_alpha
-        self.gamma = gamma
-        self.min_child_weight = min_child_weight
-        self.objective = objective
-        self.base_score = base_score
-        self.eval_metric = eval_metric
-        self.early_stopping_rounds = early_stopping_rounds
-        self.missing = missing
-        self.enable_categorical = enable_categorical
-        self.tree_method = tree_method
-        self.random_state = random_state
-        self.device = device
-        self.n_jobs = n_jobs
-        self.verbosity = verbosity
+    n_estimators: int = 100
+    max_depth: int = 6
+    max_leaves: int = 0
+    grow_policy: str = "depthwise"
+    learning_rate: float = 0.1
+    max_bin: int = 256
+    reg_lambda: float = 1.0
+    reg_alpha: float = 0.0
+    gamma: float = 0.0
+    min_child_weight: float = 1.0
+    min_child_samples: int = 0
+    max_delta_step: float | None = None
+    subsample: float = 1.0
+    colsample_bytree: float = 1.0
+    colsample_bylevel: float = 1.0
+    colsample_bynode: float = 1.0
+    monotone_constraints: Any = None
+    interaction_constraints: Any = None
+    objective: Any = None
+    base_score: float | None = None
+    eval_metric: Any = None
+    early_stopping_rounds: int | None = None
+    missing: float = np.nan
+    enable_categorical: bool = True
+    tree_method: str = "hist"
+    random_state: int | None = 0
+    device: str | None = "auto"
+    n_jobs: int | None = None
+    verbosity: int | None = None
 
     def _loss(self, classes: int) -> losses.Loss:
         raise NotImplementedError
