@@ -19,13 +19,57 @@ def split_score(
     return (left * left * right_d + right * right * left_d) / (left_d * right_d)
 
 
-def score_to_beat(g: float, h: float, alpha: float, ridge: float, gamma: float) -> float:
-    """A split must beat its parent by more than rounding, at any scale of the targets."""
-    return leaf_score(g, h, alpha, ridge) * (1.0 + 1e-13) + gamma
+def no_score() -> float:
+    return -1e300
+
+
+def score_to_beat(score: float, gamma: float) -> float:
+    """A split must beat its parent's score by more than rounding, at any scale of the targets."""
+    return score + abs(score) * 1e-13 + gamma
 
 
 def leaf_value(g: float, h: float, alpha: float, ridge: float) -> float:
     return -math.copysign(max(abs(g) - alpha, 0.0), g) / (h + ridge)
+
+
+def clip(value: float, lower: float, upper: float) -> float:
+    return lower if value < lower else upper if value > upper else value
+
+
+def bounded_value(
+    g: float, h: float, alpha: float, ridge: float, lower: float, upper: float
+) -> float:
+    return clip(leaf_value(g, h, alpha, ridge) if h > 0.0 else 0.0, lower, upper)
+
+
+def score_at(value: float, g: float, h: float, alpha: float, ridge: float) -> float:
+    """A leaf's score with a given value. With the best one it is `leaf_score`."""
+    return -(2.0 * (g * value + alpha * abs(value)) + (h + ridge) * value * value)
+
+
+def bounded_score(
+    left_g: float,
+    left_h: float,
+    right_g: float,
+    right_h: float,
+    alpha: float,
+    ridge: float,
+    lower: float,
+    upper: float,
+    direction: float,
+) -> float:
+    """`split_score` for values within bounds, which must differ and not go against `direction`."""
+    left = bounded_value(left_g, left_h, alpha, ridge, lower, upper)
+    right = bounded_value(right_g, right_h, alpha, ridge, lower, upper)
+    rise = abs(right - left) if direction == 0.0 else direction * (right - left)
+    left_score = score_at(left, left_g, left_h, alpha, ridge)
+    right_score = score_at(right, right_g, right_h, alpha, ridge)
+    return left_score + right_score if rise > 0.0 else no_score()
+
+
+def child_bounds(lower: float, upper: float, middle: float, rise: float) -> tuple[float, float]:
+    """`rise` is positive for the child that must be the higher, and negative for its sibling."""
+    return (middle if rise > 0.0 else lower), (middle if rise < 0.0 else upper)
 
 
 def scale_exponent(large: float, small: float, total: float, bits: float) -> float:
@@ -38,4 +82,7 @@ def scale_exponent(large: float, small: float, total: float, bits: float) -> flo
     return min(min(wanted, 60.0 - total), 1000.0)
 
 
-FORMULAS = (leaf_score, split_score, score_to_beat, leaf_value, scale_exponent)
+FORMULAS = (
+    *(leaf_score, split_score, no_score, score_to_beat, leaf_value, clip, bounded_value),
+    *(score_at, bounded_score, child_bounds, scale_exponent),
+)

@@ -21,6 +21,9 @@ DIGIT_BITS = 24  # an exact sum is DIGITS digits, from 2^-1074 up; the last coun
 DIGITS = 90
 MAX_PAIRS = 1024  # sibling pairs in one step of the grower
 
+PATH_KEY, PATH_DEPTH, PATH_GROUPS = range(3)  # the words of `Restrictions.paths`
+ROOT_STREAM, LEVEL_STREAM = 6, 7  # words of a tree's stream: its root's key, and its levels'
+
 NUMERIC, NUMERIC_WITH_MISSING, CATEGORICAL = range(3)
 
 # One node of a growing tree. Sums and gain are in the tree's fixed-point units.
@@ -94,6 +97,30 @@ class Penalties(NamedTuple):
     gamma: float
     min_child_weight: float
     learning_rate: float
+
+
+class Restrictions(NamedTuple):
+    """Which splits a node may take, beyond the penalties."""
+
+    keys: Array  # int64[3]: the fit's random key, the next tree's number, and this tree's key
+    tallied: Array  # int32[the tree's features, 4]: their feature table, with each one's column
+    left_out: Array  # bool[features]: not among those
+    level_features: int  # drawn from the tree's
+    node_features: int  # drawn from the level's
+    groups: Array  # int64[features, words]: a bit for each interaction group that has the feature
+    bounded: bool  # by either of the next two
+    directions: Array  # int32[features]: -1, 0 or 1
+    max_step: float
+    least_rows: int  # of a child; if not 0, the next two are histograms of (0, 1) terms
+    fresh_counts: Array
+    pool_counts: Array
+    paths: Array  # int64[nodes, 2 + words]: a random key, the depth, and the groups still open
+    bounds: Array  # float64[nodes, 3]: the lowest and highest value, and its children's middle
+
+    @property
+    def active(self) -> bool:
+        sampled = self.node_features < len(self.left_out)
+        return bool(sampled or self.groups.shape[1] or self.bounded or self.least_rows)
 
 
 class Step(NamedTuple):

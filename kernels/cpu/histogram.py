@@ -36,27 +36,35 @@ def _tally(
     stop: int,
     first_word: int,
     stop_word: int,
-    table: tuple[Array, Array, Array, Array, Array],
+    table: tuple[Array, Array, Array, Array, Array, bool],
     sums: Array,
 ) -> None:
-    words, features, rows, low, high = table
+    words, features, rows, low, high, picked = table
     terms = np.empty((min(_TILE, stop - start), 2), np.int64)
     gathered = np.empty((_LINE, len(terms) + 8), np.int64)  # padded, so lines do not alias
+    codes, gathered_codes = words.view(np.uint8), gathered.view(np.uint8)
     for line in range(first_word, stop_word, _LINE):
         width = min(_LINE, stop_word - line)
+        columns = features[8 * line : 8 * (line + width), 3].astype(np.uint64)
+        ahead = np.int64(columns[0]) // 8 if picked else line
         for tile in range(start, stop, _TILE):
             size = min(_TILE, stop - tile)
             for index in range(size):
                 at, soon = np.uint64(tile + index), min(tile + index + _AHEAD, stop - 1)
                 row = np.uint64(rows[at]) if len(rows) else at
-                prefetch(words, (rows[soon] if len(rows) else soon) * words.shape[1] + line)
+                prefetch(words, (rows[soon] if len(rows) else soon) * words.shape[1] + ahead)
                 g, h = np.int64(low[at, 0]), np.int64(low[at, 1])
                 if h < 0:
                     g += np.int64(high[row, 0]) << LOW_BITS
                     h += (np.int64(high[row, 1]) << LOW_BITS) + (1 << 31)
                 terms[index, 0], terms[index, 1] = g, h
-                for word in range(width):
-                    gathered[word, index] = words[row, np.uint64(line + word)]
+                if picked:
+                    for place in range(len(columns)):
+                        byte = np.uint64(8 * index + (place & 7))
+                        gathered_codes[np.uint64(place >> 3), byte] = codes[row, columns[place]]
+                else:
+                    for word in range(width):
+                        gathered[word, index] = words[row, np.uint64(line + word)]
             for word in range(width):
                 first = 8 * (line + word)
                 _tally_word(gathered[word], terms, size, features[first : first + 8], sums)
@@ -69,7 +77,7 @@ def _tally_share(
     first_word: int,
     stop_word: int,
     segments: Array,
-    table: tuple[Array, Array, Array, Array, Array],
+    table: tuple[Array, Array, Array, Array, Array, bool],
     out: Array,
 ) -> tuple[int, Array]:
     """Tallies a range of the listed rows. A list that another thread began goes to a spare."""
@@ -96,18 +104,20 @@ def histogram(
     lists: Lists | None,
     out: Array,
     staging: Array | None = None,
+    picked: bool = False,
 ) -> None:
     """Adds each list's rows to its histogram in int64[pairs, cells, 2]; all rows without lists.
 
-    `features` is int32[features, 4]: the first cell, the number of bins and the kind. A GPU
-    is given `staging` for a page in host memory: room to which it copies the rows that it needs.
+    `features` is int32[features, 4]: the first cell, the number of bins, the kind and, if only
+    some are `picked`, the column. A GPU is given `staging` for a page in host memory: room to which
+    it copies the rows that it needs.
     """
     words = codes.view(np.int64)
     if lists is None:
-        table = words, features, _NO_ROWS, low, high
+        table = words, features, _NO_ROWS, low, high, picked
         segments = np.array([[0, len(codes), 0, 0]], np.int32)
     else:
-        table = words, features, lists.rows, lists.low, high
+        table = words, features, lists.rows, lists.low, high, picked
         segments = lists.segments[: len(out)]
     rows, used = int(segments[:, 1].sum()), -(-len(features) // 8)
     if used >= 2 * _LINE * THREADS.get():

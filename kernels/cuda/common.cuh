@@ -13,7 +13,8 @@ constexpr unsigned WARP = ~0u;
 constexpr i64 LARGEST_KEY = 0x7fffffffffffffffLL, MISSING = -LARGEST_KEY - 1;
 
 struct Column { const char* values; i64 stride, kind; };  // kind: float32, float64, int64
-struct __align__(16) Feature { int first_cell, bins, kind, unused; };
+struct __align__(16) Feature { int first_cell, bins, kind, column; };
+struct Bounds { double lower, upper, middle; };
 struct Pair { int parent, slots[2]; };
 // `before` and `cost` place a list in the work that histogram blocks share.
 struct __align__(16) Segment { int start, count, before, cost; };
@@ -55,6 +56,22 @@ INLINE u64 mix(u64 word) {
   return word ^ (word >> 31);
 }
 
+constexpr int SHUFFLE_STREAM = 2, SHUFFLE_ROUNDS = 3, ROW_STREAM = 8;  // see forest_records.py
+
+INLINE i64 stream(i64 key, i64 index) { return mix((u64)key + (index + 1) * 0x9E3779B97F4A7C15ULL); }
+
+INLINE int feature_at(i64 key, unsigned position, unsigned features) {
+  const int bits = max(32 - __clz(features - 1), 2);
+  do {
+    for (int turn = 0; turn < SHUFFLE_ROUNDS; ++turn) {
+      const i64 word = stream(key, SHUFFLE_STREAM + turn);
+      position = (position * (unsigned)(word & 0xFFFF | 1) + (unsigned)(word >> 16)) & ((1u << bits) - 1);
+      position ^= position >> (bits >> 1);
+    }
+  } while (position >= features);
+  return (position + (unsigned)(stream(key, SHUFFLE_STREAM + SHUFFLE_ROUNDS) & 0x3FFFFFFF)) % features;
+}
+
 template <class T> INLINE T warp_prefix(T value) {  // inclusive
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
@@ -75,3 +92,23 @@ template <class T> INLINE T block_prefix(T value, T* totals, T& total) {
   total = __shfl_sync(WARP, across, 31);
   return __shfl_sync(WARP, across, warp) - totals[warp] + within - value;
 }
+
+// A page's codes by feature and row. A kernel that is compiled with SPARSE reads SparseCodes.
+#if SPARSE
+#define CODE_PARAMETERS const u8* __restrict__ slab, i64 slab_bytes, const i64* __restrict__ starts, \
+  const unsigned* __restrict__ entries, const int* __restrict__ homes
+#define CODE_AT(feature, row) sparse_code(slab, slab_bytes, starts, entries, homes, feature, row)
+INLINE int sparse_code(CODE_PARAMETERS, int feature, i64 row) {
+  const int home = homes[feature];
+  if (home >= 0) return slab[row * slab_bytes + home];
+  entries += starts[row];
+  int size = starts[row + 1] - starts[row];
+  if (!size) return ~home;
+  for (; size > 1; size -= size >> 1)
+    if (entries[size >> 1] >> 8 <= feature) entries += size >> 1;
+  return *entries >> 8 == feature ? *entries & 255 : ~home;
+}
+#else
+#define CODE_PARAMETERS const u8* __restrict__ columns, i64 feature_stride, i64 row_stride
+#define CODE_AT(feature, row) columns[(feature) * feature_stride + (row) * row_stride]
+#endif

@@ -5,7 +5,7 @@
 // VARIANTS logarithm=tallywood.kernels.forest_records:logarithm
 // VARIANTS CLASSES=0,3 LOGARITHMIC=1 MASKS=1 SHARED=0,1
 constexpr int GAIN = 0, RULE = 1, SUMS = 2, MASK_WORDS = 4, MASKED = 255, ROW_BITS = 27;
-constexpr int SHUFFLE_STREAM = 2, SHUFFLE_ROUNDS = 3, ROW_STREAM = 8, SUBTREE_ROWS = 4096;
+constexpr int SUBTREE_ROWS = 4096;
 constexpr int CHANNELS = 1 + (CLASSES ? CLASSES : 2), WORDS = SUMS + CHANNELS + MASKS * MASK_WORDS;
 constexpr int THREADS = 256, WARPS = THREADS / 32, EACH = 8;  // EACH: a thread's rows in a tile
 constexpr unsigned ROW = (1u << ROW_BITS) - 1;
@@ -14,20 +14,6 @@ constexpr double NO_SPLIT = -1;
 struct Rules { i64 features, bins, tried, min_leaf, min_split, max_depth, min_weight; };
 struct Span { i64 start, count, first_tile; };
 struct Subtree { i64 first, count, key, depth; double floor; i64 most_nodes; };
-
-INLINE i64 stream(i64 key, i64 index) { return mix((u64)key + (index + 1) * 0x9E3779B97F4A7C15ULL); }
-
-INLINE int feature_at(i64 key, unsigned position, unsigned features) {
-  const int bits = max(32 - __clz(features - 1), 2);
-  do {
-    for (int turn = 0; turn < SHUFFLE_ROUNDS; ++turn) {
-      const i64 word = stream(key, SHUFFLE_STREAM + turn);
-      position = (position * (unsigned)(word & 0xFFFF | 1) + (unsigned)(word >> 16)) & ((1u << bits) - 1);
-      position ^= position >> (bits >> 1);
-    }
-  } while (position >= features);
-  return (position + (unsigned)(stream(key, SHUFFLE_STREAM + SHUFFLE_ROUNDS) & 0x3FFFFFFF)) % features;
-}
 
 INLINE bool goes_left(unsigned rule, const i64* mask, int code) {
   if (MASKS && (rule & 255) == MASKED) return mask[code >> 6] >> (code & 63) & 1;

@@ -5,8 +5,9 @@
 // of a warp's four groups of eight lanes starts at another byte of its word, so that the 32 lanes
 // always meet 32 banks. A narrower slab fills the columns with copies of itself.
 // With `gathered`, the codes lie at the rows' list positions.
-// VARIANTS WIDTH=8,16,32 LISTED=0,1
-constexpr int THREADS = 1024, LANES = WIDTH / 4, ROWS = THREADS / LANES, UNROLL = 4;
+// With PICKED, each of the features names its column, and a lane loads its four bytes singly.
+// VARIANTS WIDTH=8,16,32 LISTED=0,1 PICKED=0,1
+constexpr int THREADS = 1024, LANES = WIDTH / 4, ROWS = THREADS / LANES, UNROLL = PICKED ? 2 : 4;
 constexpr int PLANE = 256 * 32;
 
 // A shared cell stands for a number in [-2^30, 3 * 2^30), and a term is below 2^30 in size. So
@@ -22,7 +23,7 @@ INLINE i64 drain(int* cell, int start, int before, int term) {
   return lost + decode(atomicExch(cell, start)) - start;
 }
 
-struct Batch { unsigned word[UNROLL]; int2 low[UNROLL]; };
+struct Batch { unsigned word[UNROLL][PICKED ? 4 : 1]; int2 low[UNROLL]; };
 
 KERNEL __launch_bounds__(THREADS, 1) histogram(
     const unsigned* __restrict__ codes, i64 row_words, i64 rows,
@@ -32,7 +33,11 @@ KERNEL __launch_bounds__(THREADS, 1) histogram(
   extern __shared__ int shared[];
   const int t = threadIdx.x, first_feature = blockIdx.x * WIDTH;
   const int first_column = 4 * (t & 7), turn = t >> 3 & 3;
-  codes += blockIdx.x * LANES + t % LANES;
+  int picked[4];
+#pragma unroll
+  for (int j = 0; j < 4 * PICKED; ++j)
+    picked[j] = features[min(first_feature + 4 * (t % LANES) + ((j + turn) & 3), (int)feature_count - 1)].column;
+  if (!PICKED) codes += blockIdx.x * LANES + t % LANES;
 
   const Segment whole = {0, (int)rows, 0, (int)rows + FLUSH_ROWS};
   const Segment last = LISTED ? segments[pairs - 1] : whole;
@@ -65,7 +70,9 @@ KERNEL __launch_bounds__(THREADS, 1) histogram(
     auto load_batch = [&](int at) {
 #pragma unroll
       for (int u = 0; u < UNROLL; ++u) {
-        next.word[u] = codes[(u64)(unsigned)row[u] * (unsigned)row_words];
+        const unsigned* const words = codes + (u64)(unsigned)row[u] * (unsigned)row_words;
+#pragma unroll
+        for (int j = 0; j < (PICKED ? 4 : 1); ++j) next.word[u][j] = PICKED ? ((const u8*)words)[picked[j]] : *words;
         next.low[u] = low[min(at + u * ROWS, end - 1)];
       }
     };
@@ -82,7 +89,9 @@ KERNEL __launch_bounds__(THREADS, 1) histogram(
         if (at + u * ROWS >= end) break;
         const int g = now.low[u].x, h = now.low[u].y & 0x7fffffff;
         int old_g[4], old_h[4], signs = now.low[u].y;
-        auto code_at = [&](int j) { return (int)__byte_perm(now.word[u], 0, 0x4440 | ((j + turn) & 3)); };
+        auto code_at = [&](int j) {
+          return (int)(PICKED ? now.word[u][j * PICKED] : __byte_perm(now.word[u][0], 0, 0x4440 | ((j + turn) & 3)));
+        };
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
           int* const cell = shared + first_column + ((j + turn) & 3) + 32 * code_at(j);

@@ -37,10 +37,13 @@ def histogram(
     lists: Lists | None,
     out: Array,
     staging: Array | None = None,
+    picked: bool = False,
 ) -> None:
     width = slab_width(len(features))
-    function = kernel("histogram", "histogram", WIDTH=width, LISTED=int(lists is not None))
-    rows, slabs = len(codes), codes.shape[1] // width
+    function = kernel(
+        "histogram", "histogram", WIDTH=width, LISTED=int(lists is not None), PICKED=int(picked)
+    )
+    rows, slabs = len(codes), ceil_div(len(features), width)
     grid = slabs, _shares(slabs, resident_blocks(function, _THREADS, _SHARED))
     listed, terms, segments = (None, low, None) if lists is None else lists[:3]
     if staging is not None:

@@ -21,25 +21,27 @@ def whole_gradients(low: np.ndarray, high: np.ndarray) -> np.ndarray:
 
 class CheckedGrower(Grower):
     @cached_property
-    def _tallied(self) -> list[Array]:
+    def _tallied(self) -> list[tuple[Array, Array]]:
         return []
 
     def tally(self, page: Page, lists: Lists | None, lane: Lane, fresh: Array) -> None:
         # Apart from the sums so far, to which another lane may be adding.
         own = self.device.xp.zeros_like(fresh)
         super().tally(page, lists, lane, own)
-        self._tallied.append(own)
+        self._tallied.append((fresh, own))
         if self.device.is_gpu:
-            inputs = (to_host(a.copy()) for a in (page.codes, self.features, page.low, page.high))
+            table = self.rules.tallied if self.picks else self.features
+            inputs = (to_host(a.copy()) for a in (page.codes, table, page.low, page.high))
             codes, features, low, high = inputs
             listed = None if lists is None else Lists(*map(to_host, lists))
             expected = np.zeros(own.shape, np.int64)
-            cpu.histogram(codes, features, low, high, listed, expected)
+            cpu.histogram(codes, features, low, high, listed, expected, picked=self.picks)
             if not np.array_equal(expected, to_host(own)):
                 raise AssertionError(f"The GPU's histogram of page {page.index} is not the CPU's")
 
     def search(self, step: Step) -> None:
-        self.fresh[: len(step.pairs)] += sum(self._tallied)
+        for fresh, own in self._tallied:
+            fresh += own
         self._tallied.clear()
         super().search(step)
         count = 2 * len(step.pairs) if step.first_child else 1
@@ -51,7 +53,7 @@ class CheckedGrower(Grower):
                 to_host(a.copy()) for a in (page.codes, page.at, page.low, page.high)
             )
             node = at.astype(np.int64) - step.first_child
-            rows = np.flatnonzero((node >= 0) & splits[node.clip(0)])
+            rows = np.flatnonzero((node >= 0) & (node < count) & splits[node.clip(0, count - 1)])
             node = node[rows]
             code = codes[rows, nodes["feature"][node]]
             right = 1 - (nodes["mask"][node, code >> 5] >> (code & 31) & 1)

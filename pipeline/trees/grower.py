@@ -20,7 +20,9 @@ from tallywood.kernels.records import (
     RowLoss,
     Step,
     node_records,
+    row_bytes,
 )
+from tallywood.trees.forest_sampling import number_rows
 from tallywood.trees.growth import (
     Capacity,
     choose_capacity,
@@ -30,16 +32,19 @@ from tallywood.trees.growth import (
     steps_as_needed,
 )
 from tallywood.trees.lanes import Lane, Lanes
+from tallywood.trees.leaf_limit import LeafLimit
+from tallywood.trees.restrictions import restrictions
 from tallywood.trees.settings import TreeSettings
 
 _FIRST_NODES = 1024  # room in a tree of unknown size; it doubles as needed
+_FEATURE = (NODE.fields or {})["feature"][1] // 4  # of a node's 32-bit words
 
 
 def plan_capacity(
     settings: TreeSettings, binning: Binning, pages: Pages, budget: Budget, collective: Collective
 ) -> tuple[Capacity, Working]:
     """A capacity that all workers can afford, and the working memory that it takes here."""
-    histogram = 16 * binning.histogram_layout()[1]
+    histogram = 16 * binning.histogram_layout()[1] * (1 + settings.counts_rows)
     candidates = 2 * NODE.itemsize * binning.schema.width
     limit, least = budget.limits[budget.near], least_histograms(settings.max_depth)
     affordable = max(limit // 8 // (histogram + candidates), least)
@@ -47,7 +52,11 @@ def plan_capacity(
     # Planned levels spare a GPU its waits, but cost CPU workers traffic for absent nodes.
     planned_depth = 12 if collective.device.is_gpu else 8 if collective.size == 1 else 0
     capacity = choose_capacity(
-        settings.max_depth, int(shared[:, 0].min()), int(shared[:, 1].sum()), planned_depth
+        settings.max_depth,
+        int(shared[:, 0].min()),
+        int(shared[:, 1].sum()),
+        planned_depth,
+        settings.max_leaves,
     )
     size = capacity.slots * histogram + capacity.pairs * (histogram + candidates)
     scratch, in_transit = Lanes.working_bytes(pages)
@@ -77,6 +86,13 @@ class Grower:
         spans = np.zeros((len(pages.rows), size, 2), np.int32)
         spans[:, 0, 1] = pages.rows
         self.spans = self.device.upload(spans)
+        counted = settings.counts_rows
+        counts = [xp.zeros_like(cells[: len(cells) * counted]) for cells in (self.fresh, self.pool)]
+        self.rules = restrictions(settings, features, size, counts, self.device)
+        self._restrict = self.device.primitives("restrict")
+        # A GPU tallies a slab of features as fast as a part of one.
+        padded = row_bytes if self.device.is_gpu else int
+        self.picks = padded(len(self.rules.tallied)) <= 0.8 * padded(len(features))
         self.root = self._upload(root_step(settings.max_depth))
         planned = planned_steps(settings.max_depth) if capacity.planned else ()
         self.planned = [self._upload(step) for step in planned]
@@ -85,69 +101,106 @@ class Grower:
 
     def start(self, share: Share, tree: int) -> None:
         """Says where the rows lie in the whole table, and how many trees came before."""
+        self.rules.keys[1:2].fill(tree)
+        if self.settings.subsample < 1:
+            number_rows(self.pages, share)
 
     def constrain(self, nodes: Array) -> None:
         """Brings leaf values that were refitted after `grow` back within the constraints."""
+        if self.rules.bounded:
+            rate, step = self.settings.penalties.learning_rate, self.rules.max_step
+            self._restrict.constrain_leaves(nodes, self.rules, rate and rate * step)
 
     def _upload(self, step: Step) -> Step:
-        return step._replace(
-            pair_of=self.device.upload(step.pair_of), pairs=self.device.upload(step.pairs)
-        )
+        words = self.device.upload(np.concatenate([step.pairs.ravel(), step.pair_of]))
+        pairs, pair_of = words[: step.pairs.size], words[step.pairs.size :]
+        return step._replace(pair_of=pair_of, pairs=pairs.reshape(-1, 3))
 
     def read(self, first: int, count: int) -> np.ndarray:
         found = to_host(self.nodes[first : first + count])
         self.collective.check()
         return node_records(found)
 
-    def _steps(self) -> Iterator[Step]:
+    def _double_nodes(self) -> None:
+        def doubled(array: Array, axis: int = 0) -> Array:
+            return self.device.xp.concatenate([array, self.device.xp.zeros_like(array)], axis=axis)
+
+        self.nodes, self.spans = doubled(self.nodes), doubled(self.spans, axis=1)
+        paths, bounds = doubled(self.rules.paths), doubled(self.rules.bounds)
+        self.rules = self.rules._replace(paths=paths, bounds=bounds)
+
+    def _steps(self, limit: LeafLimit | None) -> Iterator[Step]:
         yield from self.planned
         if not self.capacity.planned:
-            for step in steps_as_needed(self.settings.max_depth, self.capacity, self.read):
-                if step.first_child + 2 * len(step.pairs) > len(self.nodes):
-                    xp = self.device.xp
-                    self.nodes = xp.concatenate([self.nodes, xp.zeros_like(self.nodes)])
-                    self.spans = xp.concatenate([self.spans, xp.zeros_like(self.spans)], axis=1)
+            for step in steps_as_needed(self.settings.max_depth, self.capacity, self.read, limit):
+                while step.first_child + 2 * len(step.pairs) > len(self.nodes):
+                    self._double_nodes()
                 yield self._upload(step)
 
     def grow(self, loss: Callable[[Page], RowLoss]) -> Array:
-        """The tree's nodes, until the next call. Each row's `at` is left at its last node."""
+        """The tree's nodes, until the next call. Each row's `at` is left on its way to a leaf."""
         kernels, read = self.device.kernels, (*SCORED, "offset")
         for page in self.pages.scan(*read):
             kernels.count_exponents(loss(page), self.exponents)
         self.collective.sum(self.exponents)
         kernels.choose_scale(self.exponents, self.scale)
 
+        settings, sampled = self.settings, self.settings.subsample < 1
+        if sampled or self.rules.active:
+            self._restrict.begin_tree(self.features, self.rules)
+
         def begin(page: Page, lane: Lane) -> None:
             kernels.quantise(loss(page), self.scale, page.low, page.high)
-            self.tally(page, None, lane, self.fresh[:1])
+            if sampled:
+                draws = page.number, self.rules.keys, int(settings.subsample * 2**62)
+                self._restrict.sample_rows(*draws, page.low, page.at, lane.lists)
+            self._tally_all(page, lane.lists if sampled else None, lane, 1)
 
-        self.lanes.each(self.pages.scan(*read, "codes", write=["low", "high"]), begin)
+        written = ["low", "high", *["at"] * sampled]
+        self.lanes.each(self.pages.scan(*read, "codes", "number", write=written), begin)
         self.search(self.root)
         size = 1
-        for step in self._steps():
+        limit = LeafLimit(settings.max_leaves, settings.best_first) if settings.max_leaves else None
+        for step in self._steps(limit):
             pages = self.pages.scan("codes", "at", "low", "high", write=["at"])
             self.lanes.each(pages, partial(self._descend, step))
             self.search(step)
             size = step.first_child + 2 * len(step.pairs)
+        homes = None
+        if limit:
+            features, homes = self.device.upload(limit.cut())
+            self.nodes.view(np.int32)[:size, _FEATURE] = features
+        for page in self.pages.scan("at", write=["at"]) if limit or sampled else ():
+            self._restrict.renumber(page.at, size, homes)
         return self.nodes[:size]
 
     def _descend(self, step: Step, page: Page, lane: Lane) -> None:
         self.route(step, page, lane)
-        self.tally(page, lane.lists, lane, self.fresh[: len(step.pairs)])
+        self._tally_all(page, lane.lists, lane, len(step.pairs))
+
+    def _tally_all(self, page: Page, lists: Lists | None, lane: Lane, pairs: int) -> None:
+        self.tally(page, lists, lane, self.fresh[:pairs])
+        if self.rules.least_rows:
+            terms, segments = lane.lists.low, lists and lists.segments[:pairs]
+            self._restrict.count_terms(terms if lists else page.low, segments, terms)
+            counted = Page(**vars(page) | {"low": terms[: page.rows]})
+            self.tally(counted, lists, lane, self.rules.fresh_counts[:pairs])
 
     def route(self, step: Step, page: Page, lane: Lane) -> None:
         rows = page.at, self.spans[page.index], lane.lists
         self.device.kernels.route(page.columns, page.low, self.nodes, step, *rows)
 
     def tally(self, page: Page, lists: Lists | None, lane: Lane, fresh: Array) -> None:
-        gradients = page.low, page.high
+        features = self.rules.tallied if self.picks else self.features
         self.device.kernels.histogram(
-            page.codes, self.features, *gradients, lists, fresh, lane.staging
+            page.codes, features, page.low, page.high, lists, fresh, lane.staging, self.picks
         )
 
     def search(self, step: Step) -> None:
         self.collective.sum(self.fresh[: len(step.pairs)])
+        if self.rules.least_rows:
+            self.collective.sum(self.rules.fresh_counts[: len(step.pairs)])
         self.device.kernels.search_splits(
             *(self.fresh, self.pool, self.features, step, self.scale),
-            *(self.settings.penalties, self.candidates, self.nodes),
+            *(self.settings.penalties, self.rules, self.candidates, self.nodes),
         )

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tallywood.kernels.records import MAX_PAIRS, Step
+from tallywood.trees.leaf_limit import LeafLimit
 
 UNLIMITED = 2**30  # a depth
 _HALVINGS = 63  # of a 64-bit hessian sum
@@ -15,16 +16,23 @@ class Capacity(NamedTuple):
     pairs: int  # fresh histograms in one step
     slots: int  # kept histograms
     planned: bool  # the whole tree fits, so its steps are known beforehand
+    whole_levels: bool = False  # all that a limit on the leaves lets a level have fits one step
 
 
 def least_histograms(max_depth: int) -> int:
     return 2 + min(max_depth, _HALVINGS)
 
 
-def choose_capacity(max_depth: int, histograms: int, rows: int, planned_depth: int) -> Capacity:
+def choose_capacity(
+    max_depth: int, histograms: int, rows: int, planned_depth: int, max_leaves: int
+) -> Capacity:
     """`histograms` is how many there is memory for, and at least `least_histograms`."""
     widest = 2 ** min(max(max_depth - 2, 0), 40)  # pairs in the last level that is searched
-    if max_depth <= planned_depth and 2 * widest <= histograms:
+    if max_leaves:  # a level's splits have nearly as many above them
+        widest = min(widest, max(max_leaves // 2, 1))
+        if widest <= MAX_PAIRS and 3 * widest <= histograms:
+            return Capacity(widest, 2 * widest, planned=False, whole_levels=True)
+    elif max_depth <= planned_depth and 2 * widest <= histograms:
         return Capacity(widest, widest, planned=True)
     reserve = least_histograms(max_depth) - 1
     pairs = max(1, min(widest, MAX_PAIRS, rows // 2, (histograms - reserve) // 8))
@@ -54,9 +62,17 @@ class _Waiting(NamedTuple):
     slots: np.ndarray
     depth: int
 
+    def only(self, kept: np.ndarray, free: list[int]) -> "_Waiting":
+        """Adds the slots of the others to `free`."""
+        free += self.slots[~kept].tolist()
+        return _Waiting(self.nodes[kept], self.slots[kept], self.depth)
+
 
 def steps_as_needed(
-    max_depth: int, capacity: Capacity, read: Callable[[int, int], np.ndarray]
+    max_depth: int,
+    capacity: Capacity,
+    read: Callable[[int, int], np.ndarray],
+    limit: LeafLimit | None,
 ) -> Iterator[Step]:
     """Depth first, in batches that fit the pool. `read(first, count)` fetches searched nodes.
 
@@ -65,30 +81,38 @@ def steps_as_needed(
     free, reserve = list(range(1, capacity.slots)), min(max_depth, _HALVINGS)
     stack: list[_Waiting] = []
     first, slots, depth = 0, np.zeros(1, np.int32), 0
+    parents = slots[:0]
     while True:
-        if depth + 1 < max_depth:
+        if limit or depth + 1 < max_depth:
             found = read(first, len(slots))
-            splits = found["feature"] >= 0
-            free += slots[~splits].tolist()
-            order = np.flatnonzero(splits)[np.argsort(-found["h"][splits], kind="stable")]
-            if len(order):
-                stack.append(_Waiting(first + order, slots[order], depth))
+        if limit:
+            limit.learn(parents, found)
+        if depth + 1 < max_depth:
+            order = np.argsort(-found["h"], kind="stable")
+            level = _Waiting(first + order, slots[order], depth)
+            stack.append(level.only(found["feature"][order] >= 0, free))
         first += len(slots)
-        if not stack:
+        while stack:
+            waiting = stack.pop()
+            if limit:
+                waiting = waiting.only(limit.needs_children(waiting.nodes), free)
+            if len(waiting.nodes):
+                break
+        else:
             return
-        waiting = stack.pop()
         depth, count = waiting.depth + 1, min(len(waiting.nodes), capacity.pairs)
         keep = depth + 1 < max_depth
-        if keep:  # leave as many slots for each level to come
+        if keep and not capacity.whole_levels:  # leave as many slots for each level to come
             count = min(count, max(1, (len(free) - reserve) // min(max_depth - depth - 1, 16)))
         if count < len(waiting.nodes):
             stack.append(_Waiting(waiting.nodes[:-count], waiting.slots[:-count], waiting.depth))
         parents, own = waiting.nodes[-count:], waiting.slots[-count:]
         new = [free.pop() for _ in range(count)] if keep else own
         table = np.column_stack([parents, own, new]).astype(np.int32)
-        pair_of = np.full(parents.max() - parents.min() + 1, -1, np.int32)
-        pair_of[parents - parents.min()] = np.arange(count)
-        yield Step(int(parents.min()), pair_of, table, first, keep)
+        lowest = int(parents.min())
+        pair_of = np.full(parents.max() - lowest + 1, -1, np.int32)
+        pair_of[parents - lowest] = np.arange(count)
+        yield Step(lowest, pair_of, table, first, keep)
         slots = table[:, 1:].ravel()
         if not keep:
             free += own.tolist()
