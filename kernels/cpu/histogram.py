@@ -4,7 +4,7 @@ import numpy as np
 
 from tallywood.kernels.cpu.intrinsics import add_pair, prefetch
 from tallywood.kernels.cpu.threads import THREADS, kernel, run_each, share_out
-from tallywood.kernels.records import LOW_BITS, Array, Lists
+from tallywood.kernels.records import LOW_BITS, Array, Lists, PackedCodes
 
 # A tile of rows is gathered once and tallied eight features at a time, whose cells fit L1.
 _TILE = 4096
@@ -36,16 +36,18 @@ def _tally(
     stop: int,
     first_word: int,
     stop_word: int,
-    table: tuple[Array, Array, Array, Array, Array, bool],
+    table: tuple[Array, Array, Array, Array, Array, bool, bool],
     sums: Array,
 ) -> None:
-    words, features, rows, low, high, picked = table
+    words, features, rows, low, high, picked, packed = table
     terms = np.empty((min(_TILE, stop - start), 2), np.int64)
     gathered = np.empty((_LINE, len(terms) + 8), np.int64)  # padded, so lines do not alias
     codes, gathered_codes = words.view(np.uint8), gathered.view(np.uint8)
     for line in range(first_word, stop_word, _LINE):
         width = min(_LINE, stop_word - line)
-        columns = features[8 * line : 8 * (line + width), 3].astype(np.uint64)
+        chosen = features[8 * line : 8 * (line + width), 3].astype(np.int64)
+        columns, shifts = (chosen >> packed).astype(np.uint64), 4 * (chosen & packed)
+        mask = 15 if packed else 255
         ahead = np.int64(columns[0]) // 8 if picked else line
         for tile in range(start, stop, _TILE):
             size = min(_TILE, stop - tile)
@@ -61,7 +63,8 @@ def _tally(
                 if picked:
                     for place in range(len(columns)):
                         byte = np.uint64(8 * index + (place & 7))
-                        gathered_codes[np.uint64(place >> 3), byte] = codes[row, columns[place]]
+                        code = codes[row, columns[place]] >> shifts[place] & mask
+                        gathered_codes[np.uint64(place >> 3), byte] = code
                 else:
                     for word in range(width):
                         gathered[word, index] = words[row, np.uint64(line + word)]
@@ -71,17 +74,43 @@ def _tally(
 
 
 @kernel
+def _take_apart(
+    joint: Array, first_byte: int, stop_byte: int, features: Array, sums: Array
+) -> None:
+    """Moves the 256 cells of each packed byte to the bins of its two features."""
+    halves = np.empty((2, 16, 2), np.int64)
+    for byte in range(first_byte, stop_byte):
+        halves[:] = 0
+        for code in range(256):
+            cell = 2 * (256 * byte + code)
+            add_pair(halves, 2 * (code & 15), joint, cell)
+            add_pair(halves, 32 + 2 * (code >> 4), joint, cell)
+        joint[256 * byte : 256 * (byte + 1)] = 0
+        for feature in range(2 * byte, min(2 * byte + 2, len(features))):
+            for code in range(features[feature, 1]):
+                add_pair(
+                    sums, 2 * (features[feature, 0] + code), halves, 32 * (feature & 1) + 2 * code
+                )
+
+
+@kernel
 def _tally_share(
     start: int,
     stop: int,
     first_word: int,
     stop_word: int,
     segments: Array,
-    table: tuple[Array, Array, Array, Array, Array, bool],
+    table: tuple[Array, Array, Array, Array, Array, bool, bool],
     out: Array,
 ) -> tuple[int, Array]:
     """Tallies a range of the listed rows. A list that another thread began goes to a spare."""
     spare_pair, spare = -1, np.empty((0, 2), np.int64)
+    words, features, rows, low, high, picked, packed = table
+    width = (len(features) + 1) // 2 * (packed and not picked)
+    joint, by_byte = np.zeros((256 * width, 2), np.int64), np.zeros((width, 4), np.int32)
+    for byte in range(width):
+        by_byte[byte, 0] = 256 * byte
+    tallied = words, by_byte if width else features, rows, low, high, picked, packed
     before = 0
     for pair in range(len(segments)):
         first, count = segments[pair, 0], segments[pair, 1]
@@ -92,7 +121,9 @@ def _tally_share(
             if begin:
                 sums = spare = np.zeros_like(sums)
                 spare_pair = pair
-            _tally(first + begin, first + end, first_word, stop_word, table, sums)
+            target = joint if width else sums
+            _tally(first + begin, first + end, first_word, stop_word, tallied, target)
+            _take_apart(joint, 8 * first_word, min(8 * stop_word, width), features, sums)
     return spare_pair, spare
 
 
@@ -105,21 +136,27 @@ def histogram(
     out: Array,
     staging: Array | None = None,
     picked: bool = False,
+    bins: int = 256,
 ) -> None:
     """Adds each list's rows to its histogram in int64[pairs, cells, 2]; all rows without lists.
 
     `features` is int32[features, 4]: the first cell, the number of bins, the kind and, if only
     some are `picked`, the column. A GPU is given `staging` for a page in host memory: room to which
-    it copies the rows that it needs.
+    it copies the rows that it needs. `codes` may be PackedCodes, and no feature has over `bins`.
     """
+    if packed := isinstance(codes, PackedCodes):
+        codes = codes.pairs
     words = codes.view(np.int64)
     if lists is None:
-        table = words, features, _NO_ROWS, low, high, picked
+        table = words, features, _NO_ROWS, low, high, picked, packed
         segments = np.array([[0, len(codes), 0, 0]], np.int32)
     else:
-        table = words, features, lists.rows, lists.low, high, picked
+        table = words, features, lists.rows, lists.low, high, picked, packed
         segments = lists.segments[: len(out)]
-    rows, used = int(segments[:, 1].sum()), -(-len(features) // 8)
+    rows, used = (
+        int(segments[:, 1].sum()),
+        -(-len(features) // (16 if packed and not picked else 8)),
+    )
     if used >= 2 * _LINE * THREADS.get():
         shares = [(0, rows, *span) for span in share_out(used, 4 * rows)]
     else:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from tallywood.kernels.cpu.codes import code_at
 from tallywood.kernels.cpu.threads import kernel, run_each, share_out, spread
 from tallywood.kernels.records import Array, Lists, Step, node_records
 
@@ -39,7 +40,7 @@ def _descend(
         row = np.uint64(index)
         here = np.int64(at[row])
         rule = min(np.uint64(here - step.first_parent), np.uint64(span))
-        code = columns[np.uint64(rules[rule, 0]), row]
+        code = code_at(columns, np.uint64(rules[rule, 0]), row)
         side = 1 - ((np.int64(masks[rule, code >> 5]) >> (code & 31)) & 1)
         at[row] = rules[rule, 1] + side if rules[rule, 1] else here
         picked[np.uint64(count)] = index
@@ -83,8 +84,8 @@ def route(
 ) -> None:
     """Moves the rows of the step's parents to their children, and lists the smaller children.
 
-    `columns` is uint8[features, rows] of any strides. `spans` (int32[nodes, 2]) holds where each
-    node's list may lie, as a start and a size; the caller sets the root's.
+    `columns` is uint8[features, rows] of any strides, or SparseCodes. `spans` (int32[nodes, 2])
+    holds where each node's list may lie, as a start and a size; the caller sets the root's.
     """
     records = node_records(nodes)
     jobs = [(*share, columns, at, records, step) for share in share_out(len(at), 4)]
@@ -106,7 +107,7 @@ def _add_leaves(
         node = nodes[np.uint64(at[row]) if len(at) else np.uint64(0)]
         value = node.value
         while node.feature >= 0:
-            side = _goes_right(node.mask, columns[np.uint32(node.feature), row])
+            side = _goes_right(node.mask, code_at(columns, np.uint32(node.feature), row))
             if node.left == 0:
                 value = (node.left_value, node.right_value)[side]
                 break

@@ -49,6 +49,14 @@ INLINE i64 key_of(const Column& column, i64 row, bool whole) {
   return (i64)ceil(value);
 }
 
+INLINE int code_of(i64 key, const i64* keys, int last_code) {
+  int code = 0;
+#pragma unroll
+  for (int half = 128; half; half >>= 1)
+    if (keys[code + half - 1] < key) code += half;
+  return key == MISSING ? last_code : code;
+}
+
 // SplitMix64's output function.
 INLINE u64 mix(u64 word) {
   word = (word ^ (word >> 30)) * 0xBF58476D1CE4E5B9ULL;
@@ -110,5 +118,9 @@ INLINE int sparse_code(CODE_PARAMETERS, int feature, i64 row) {
 }
 #else
 #define CODE_PARAMETERS const u8* __restrict__ columns, i64 feature_stride, i64 row_stride
+#if PACKED
+#define CODE_AT(feature, row) (columns[((feature) >> 1) * feature_stride + (row) * row_stride] >> 4 * ((feature) & 1) & 15)
+#else
 #define CODE_AT(feature, row) columns[(feature) * feature_stride + (row) * row_stride]
+#endif
 #endif

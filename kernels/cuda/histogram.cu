@@ -6,9 +6,12 @@
 // always meet 32 banks. A narrower slab fills the columns with copies of itself.
 // With `gathered`, the codes lie at the rows' list positions.
 // With PICKED, each of the features names its column, and a lane loads its four bytes singly.
-// VARIANTS WIDTH=8,16,32 LISTED=0,1 PICKED=0,1
+// With PACKED, a byte is tallied as one code of 256, which the flush takes apart into two of 16.
+// No feature has more than BINS bins.
+// VARIANTS WIDTH=8,16,32 LISTED=0,1 PICKED=0,1 PACKED=0,1 BINS=64,256
+constexpr bool JOINT = PACKED && !PICKED;
 constexpr int THREADS = 1024, LANES = WIDTH / 4, ROWS = THREADS / LANES, UNROLL = PICKED ? 2 : 4;
-constexpr int PLANE = 256 * 32;
+constexpr int PLANE = (JOINT ? 256 : BINS) * 32;
 
 // A shared cell stands for a number in [-2^30, 3 * 2^30), and a term is below 2^30 in size. So
 // only an addition that finds the sign bit set can have wrapped, and one test covers eight.
@@ -46,7 +49,10 @@ KERNEL __launch_bounds__(THREADS, 1) histogram(
   const int share_start = blockIdx.y * share, share_stop = min(share_start + share, total);
   if (share_start >= total) return;
 
-  for (int cell = t; cell < 2 * PLANE; cell += THREADS) shared[cell] = cell < PLANE ? GRADIENT_START : 0;
+  auto clear = [&] {
+    for (int cell = t; cell < 2 * PLANE; cell += THREADS) shared[cell] = cell < PLANE ? GRADIENT_START : 0;
+  };
+  clear();
   int pair = __syncthreads_count(LISTED && t < pairs && segments[t].before + segments[t].cost <= share_start);
 
   for (; pair < pairs; ++pair) {
@@ -72,7 +78,7 @@ KERNEL __launch_bounds__(THREADS, 1) histogram(
       for (int u = 0; u < UNROLL; ++u) {
         const unsigned* const words = codes + (u64)(unsigned)row[u] * (unsigned)row_words;
 #pragma unroll
-        for (int j = 0; j < (PICKED ? 4 : 1); ++j) next.word[u][j] = PICKED ? ((const u8*)words)[picked[j]] : *words;
+        for (int j = 0; j < (PICKED ? 4 : 1); ++j) next.word[u][j] = PICKED ? ((const u8*)words)[picked[j] >> PACKED] : *words;
         next.low[u] = low[min(at + u * ROWS, end - 1)];
       }
     };
@@ -90,6 +96,7 @@ KERNEL __launch_bounds__(THREADS, 1) histogram(
         const int g = now.low[u].x, h = now.low[u].y & 0x7fffffff;
         int old_g[4], old_h[4], signs = now.low[u].y;
         auto code_at = [&](int j) {
+          if (PICKED && PACKED) return (int)(now.word[u][j * PICKED] >> 4 * (picked[j] & 1) & 15);
           return (int)(PICKED ? now.word[u][j * PICKED] : __byte_perm(now.word[u][0], 0, 0x4440 | ((j + turn) & 3)));
         };
 #pragma unroll
@@ -110,14 +117,37 @@ KERNEL __launch_bounds__(THREADS, 1) histogram(
           i64 more_g = rest.x * (1LL << LOW_BITS), more_h = rest.y * (1LL << LOW_BITS);
           if (old_g[j] < 0) more_g += drain(cell, GRADIENT_START, old_g[j], g);
           if (old_h[j] < 0) more_h += drain(cell + PLANE, 0, old_h[j], h);
-          if (feature >= feature_count) continue;
-          u64* const sum = sums + 2 * (features[feature].first_cell + code_at(j));
-          if (more_g) atomicAdd(sum, (u64)more_g);
-          if (more_h) atomicAdd(sum + 1, (u64)more_h);
+#pragma unroll
+          for (int half = 0; half <= JOINT; ++half) {
+            const int own = JOINT ? 2 * feature + half : feature, bin = JOINT ? code_at(j) >> 4 * half & 15 : code_at(j);
+            if (own >= feature_count) continue;
+            u64* const sum = sums + 2 * (features[own].first_cell + bin);
+            if (more_g) atomicAdd(sum, (u64)more_g);
+            if (more_h) atomicAdd(sum + 1, (u64)more_h);
+          }
         }
       }
     }
     __syncthreads();
+
+    if (JOINT) {  // a thread sums the sixteen cells of one bin of one feature
+      const int column = t & 31, bin = t >> 5 & 15, half = t >> 9, feature = 2 * (first_feature + column) + half;
+#pragma unroll 1
+      for (int plane = 0; plane < 2; ++plane) {
+        const int* const first = shared + plane * PLANE + 32 * (bin << 4 * half) + column;
+        i64 value = plane ? 0 : -16LL * GRADIENT_START;
+#pragma unroll 4
+        for (int other = 0; other < 16; ++other) value += decode(first[32 * (other << 4 * !half)]);
+#pragma unroll
+        for (int copy = WIDTH; copy < 32; copy *= 2) value += __shfl_xor_sync(WARP, value, copy);
+        if (value && column < WIDTH && feature < feature_count)
+          atomicAdd(sums + 2 * (features[feature].first_cell + bin) + plane, (u64)value);
+      }
+      __syncthreads();
+      clear();
+      __syncthreads();
+      continue;
+    }
 
     // Four lanes flush one 32-byte sector: two bins of a feature. They read their four columns
     // in rotated order, again to meet 32 banks.
@@ -128,7 +158,7 @@ KERNEL __launch_bounds__(THREADS, 1) histogram(
       first_cell[j] = quad < WIDTH && first_feature + quad + j < feature_count
                           ? features[first_feature + quad + j].first_cell : -1;
 #pragma unroll 1
-    for (int bin = 2 * (t >> 5) + (item >> 1); bin < 256; bin += THREADS / 16) {
+    for (int bin = 2 * (t >> 5) + (item >> 1); bin < BINS; bin += THREADS / 16) {
       int held[4];
 #pragma unroll
       for (int j = 0; j < 4; ++j) {

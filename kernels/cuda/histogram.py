@@ -1,7 +1,7 @@
 from functools import cache
 
 from tallywood.kernels.cuda.launch import attribute, ceil_div, kernel, launch, resident_blocks
-from tallywood.kernels.records import Array, Lists, slab_width
+from tallywood.kernels.records import Array, Lists, PackedCodes, slab_width
 
 _THREADS = 1024
 _SHARED = 2 * 256 * 32 * 4
@@ -38,12 +38,17 @@ def histogram(
     out: Array,
     staging: Array | None = None,
     picked: bool = False,
+    bins: int = 256,
 ) -> None:
-    width = slab_width(len(features))
+    if packed := isinstance(codes, PackedCodes):
+        codes = codes.pairs
+    columns = ceil_div(len(features), 2) if packed and not picked else len(features)
+    width = slab_width(columns)
+    variant = {"LISTED": int(lists is not None), "PICKED": int(picked), "PACKED": int(packed)}
     function = kernel(
-        "histogram", "histogram", WIDTH=width, LISTED=int(lists is not None), PICKED=int(picked)
+        "histogram", "histogram", WIDTH=width, BINS=64 if bins <= 64 else 256, **variant
     )
-    rows, slabs = len(codes), ceil_div(len(features), width)
+    rows, slabs = len(codes), ceil_div(columns, width)
     grid = slabs, _shares(slabs, resident_blocks(function, _THREADS, _SHARED))
     listed, terms, segments = (None, low, None) if lists is None else lists[:3]
     if staging is not None:

@@ -1,5 +1,5 @@
 // Sends rows down a growing tree. Compiled for each type ID of the rows' node numbers.
-// VARIANTS ID=u8,u16,int ROUTE_BLOCKS=2
+// VARIANTS ID=u8,u16,int ROUTE_BLOCKS=2 SPARSE=0,1 PACKED=0,1
 constexpr int THREADS = 512, UNROLL = 8, TILE = THREADS * UNROLL;
 
 // Eleven words: an odd stride spreads the rules over the banks.
@@ -25,7 +25,7 @@ INLINE void place_lists(const Node* nodes, const Pair* pairs, int pair_count, in
 }
 
 KERNEL __launch_bounds__(THREADS, ROUTE_BLOCKS) route(
-    const u8* __restrict__ columns, i64 feature_stride, i64 row_stride, i64 rows,
+    CODE_PARAMETERS, i64 rows,
     const int2* __restrict__ low, const Node* nodes, i64 first_parent,
     const int* __restrict__ pair_of, i64 span, const Pair* pairs, i64 pair_count, i64 first_child,
     ID* at, int2* spans, int* listed, int2* listed_low, Segment* segments, int* counters) {
@@ -55,7 +55,7 @@ KERNEL __launch_bounds__(THREADS, ROUTE_BLOCKS) route(
     for (int u = 0; u < UNROLL; ++u) {
       pair[u] = (unsigned)pair[u] < (unsigned)span ? pair_of[pair[u]] : -1;
       const int feature = pair[u] < 0 ? -1 : rules[pair[u]].feature_and_side >> 1;
-      code[u] = feature < 0 ? -1 : columns[feature * feature_stride + (tile + u * THREADS + t) * row_stride];
+      code[u] = feature < 0 ? -1 : CODE_AT(feature, tile + u * THREADS + t);
     }
 #pragma unroll
     for (int u = 0; u < UNROLL; ++u) {
@@ -98,7 +98,7 @@ KERNEL __launch_bounds__(THREADS, ROUTE_BLOCKS) route(
 
 // A small tree is walked in shared memory; `staged_nodes` is 0 for a large one.
 KERNEL __launch_bounds__(THREADS) add_leaves(
-    const u8* __restrict__ columns, i64 feature_stride, i64 row_stride, i64 rows,
+    CODE_PARAMETERS, i64 rows,
     const Node* __restrict__ tree, i64 staged_nodes, ID* at, double* margin) {
   extern __shared__ int shared[];
   for (int word = threadIdx.x; word < staged_nodes * NODE_WORDS; word += THREADS)
@@ -121,7 +121,7 @@ KERNEL __launch_bounds__(THREADS) add_leaves(
 #pragma unroll
       for (int u = 0; u < ABREAST; ++u) {
         const int feature = node[u] < 0 ? -1 : nodes[node[u]].feature;
-        code[u] = feature < 0 ? -1 : columns[feature * feature_stride + (first + u * THREADS) * row_stride];
+        code[u] = feature < 0 ? -1 : CODE_AT(feature, first + u * THREADS);
       }
 #pragma unroll
       for (int u = 0; u < ABREAST; ++u) {

@@ -1,5 +1,6 @@
 from typing import Any
 
+from tallywood.kernels.cuda.codes import code_arguments
 from tallywood.kernels.cuda.launch import C_TYPES, attribute, ceil_div, kernel, sweep
 from tallywood.kernels.records import Array, Lists, Step
 
@@ -9,21 +10,22 @@ _STAGED_BYTES = 32 * 1024
 _BLOCKS = 3  # on one processor; a fourth leaves too few registers
 
 
-def _kernel(name: str, at: Array | None) -> Any:
+def _kernel(name: str, at: Array | None, layout: dict[str, int]) -> Any:
     blocks = min(_BLOCKS, attribute("MaxThreadsPerMultiProcessor") // _THREADS)
     node_id = C_TYPES["B" if at is None else at.dtype.char]
-    return kernel("route", name, ID=node_id, ROUTE_BLOCKS=blocks)
+    return kernel("route", name, ID=node_id, ROUTE_BLOCKS=blocks, **layout)
 
 
 def route(
     columns: Array, low: Array, nodes: Array, step: Step, at: Array, spans: Array, lists: Lists
 ) -> None:
     rows, pairs = len(at), len(step.pairs)
+    layout, codes = code_arguments(columns)
     sweep(
-        _kernel("route", at),
+        _kernel("route", at, layout),
         ceil_div(rows, 8 * _THREADS),
         _THREADS,
-        *(columns, *columns.strides, rows, low, nodes, step.first_parent, step.pair_of),
+        *(*codes, rows, low, nodes, step.first_parent, step.pair_of),
         *(len(step.pair_of), step.pairs, pairs, step.first_child, at, spans, *lists),
         shared=pairs * _RULE_BYTES,
     )
@@ -31,6 +33,7 @@ def route(
 
 def add_leaves(columns: Array, nodes: Array, at: Array | None, margin: Array) -> None:
     rows, staged = len(margin), nodes.nbytes <= _STAGED_BYTES
-    arguments = columns, *columns.strides, rows, nodes, len(nodes) * staged, at, margin
-    tiles = ceil_div(rows, 4 * _THREADS)
-    sweep(_kernel("add_leaves", at), tiles, _THREADS, *arguments, shared=nodes.nbytes * staged)
+    layout, codes = code_arguments(columns)
+    arguments = *codes, rows, nodes, len(nodes) * staged, at, margin
+    function, tiles = _kernel("add_leaves", at, layout), ceil_div(rows, 4 * _THREADS)
+    sweep(function, tiles, _THREADS, *arguments, shared=nodes.nbytes * staged)

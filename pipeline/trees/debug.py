@@ -4,12 +4,15 @@ from functools import cached_property
 
 import numpy as np
 
+from tallywood.data.packed_codes import unpack
 from tallywood.data.pages import Page
+from tallywood.data.sparse_codes import dense_codes
 from tallywood.device import to_host
 from tallywood.kernels import cpu
-from tallywood.kernels.records import LOW_BITS, Array, Lists, Step
+from tallywood.kernels.records import LOW_BITS, Array, Lists, PackedCodes, Step
 from tallywood.trees.grower import Grower
 from tallywood.trees.lanes import Lane
+from tallywood.trees.sparse_grower import SparseGrower
 
 
 def whole_gradients(low: np.ndarray, high: np.ndarray) -> np.ndarray:
@@ -24,6 +27,11 @@ class CheckedGrower(Grower):
     def _tallied(self) -> list[tuple[Array, Array]]:
         return []
 
+    def _codes(self, page: Page) -> Array:
+        if isinstance(page.codes, PackedCodes):
+            return unpack(page.codes.pairs, self.device)
+        return dense_codes(page.codes, slice(None), self.device)
+
     def tally(self, page: Page, lists: Lists | None, lane: Lane, fresh: Array) -> None:
         # Apart from the sums so far, to which another lane may be adding.
         own = self.device.xp.zeros_like(fresh)
@@ -31,7 +39,7 @@ class CheckedGrower(Grower):
         self._tallied.append((fresh, own))
         if self.device.is_gpu:
             table = self.rules.tallied if self.picks else self.features
-            inputs = (to_host(a.copy()) for a in (page.codes, table, page.low, page.high))
+            inputs = (to_host(a.copy()) for a in (self._codes(page), table, page.low, page.high))
             codes, features, low, high = inputs
             listed = None if lists is None else Lists(*map(to_host, lists))
             expected = np.zeros(own.shape, np.int64)
@@ -50,7 +58,7 @@ class CheckedGrower(Grower):
         sums = np.zeros((count, 2, 2), np.int64)
         for page in self.pages.scan("codes", "at", "low", "high"):
             codes, at, low, high = (
-                to_host(a.copy()) for a in (page.codes, page.at, page.low, page.high)
+                to_host(a.copy()) for a in (self._codes(page), page.at, page.low, page.high)
             )
             node = at.astype(np.int64) - step.first_child
             rows = np.flatnonzero((node >= 0) & (node < count) & splits[node.clip(0, count - 1)])
@@ -66,3 +74,7 @@ class CheckedGrower(Grower):
                 f"Node {step.first_child + wrong[0]} records {recorded[wrong[0]].tolist()} "
                 f"as its children's sums, but their rows add up to {sums[wrong[0]].tolist()}"
             )
+
+
+class CheckedSparseGrower(SparseGrower, CheckedGrower):
+    """Checks the splits' sums against rows that are expanded to dense codes."""

@@ -92,7 +92,10 @@ class Grower:
         self._restrict = self.device.primitives("restrict")
         # A GPU tallies a slab of features as fast as a part of one.
         padded = row_bytes if self.device.is_gpu else int
-        self.picks = padded(len(self.rules.tallied)) <= 0.8 * padded(len(features))
+        self.picks = padded(len(self.rules.tallied)) <= 0.8 * padded(
+            pages.code_bytes(len(features))
+        )
+        self._bins = int(features[:, 1].max())
         self.root = self._upload(root_step(settings.max_depth))
         planned = planned_steps(settings.max_depth) if capacity.planned else ()
         self.planned = [self._upload(step) for step in planned]
@@ -193,7 +196,15 @@ class Grower:
     def tally(self, page: Page, lists: Lists | None, lane: Lane, fresh: Array) -> None:
         features = self.rules.tallied if self.picks else self.features
         self.device.kernels.histogram(
-            page.codes, features, page.low, page.high, lists, fresh, lane.staging, self.picks
+            page.codes,
+            features,
+            page.low,
+            page.high,
+            lists,
+            fresh,
+            lane.staging,
+            self.picks,
+            self._bins,
         )
 
     def search(self, step: Step) -> None:
