@@ -63,6 +63,8 @@ def _objective(signature: Signature) -> dict[str, object]:
         return {"objective": f"multiclass num_class:{signature.outputs}"}
     if signature.link == "logistic":
         return {"objective": "binary sigmoid:1"}
+    if signature.link == "log":
+        return {"objective": "poisson"}
     return {"objective": "regression" if signature.outputs == 1 else "custom"}
 
 

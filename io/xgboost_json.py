@@ -36,6 +36,20 @@ def _require_float32_to_do(model: PortableTrees) -> None:
             )
 
 
+def _absent_as_zero(tree: Tree, model: PortableTrees) -> Tree:
+    """XGBoost reads an absent entry as missing, so missing values must go the way of zero."""
+    if model.sparse_with_missing is None:
+        return tree
+    zero_left = tree.threshold >= 0
+    apart = set(tree.feature[zero_left != tree.missing_left].tolist()) & model.sparse_with_missing
+    if apart:
+        raise ValueError(
+            "XGBoost cannot tell an absent entry from NaN, which the model sends another way than "
+            f"zero in {model.signature.describe(min(apart))}. Export to LightGBM or ONNX."
+        )
+    return tree._replace(missing_left=np.where(tree.has_set, tree.missing_left, zero_left))
+
+
 def _tree(number: int, tree: Tree, width: int) -> dict[str, Any]:
     if max(abs(tree.value).max(), tree.cover.max()) > _LARGEST or tree.cover.min() < 1 / _LARGEST:
         raise ValueError(
@@ -83,6 +97,8 @@ def _objective(signature: Signature) -> dict[str, Any]:
     if signature.link == "softmax":
         classes = _as_text(num_class=signature.outputs)
         return {"name": "multi:softprob", "softmax_multiclass_param": classes}
+    if signature.link == "log":  # XGBoost's three objectives with this link predict alike
+        return {"name": "count:poisson", "poisson_regression_param": _as_text(max_delta_step=0.7)}
     name = "binary:logistic" if signature.link == "logistic" else "reg:squarederror"
     return {"name": name, "reg_loss_param": _as_text(scale_pos_weight=1)}
 
@@ -99,7 +115,7 @@ def write(file: BinaryIO, model: PortableTrees) -> None:
         "feature_names": signature.names or [],
         "feature_types": ["float" if known is None else "c" for known in signature.categories],
         "learner_model_param": _as_text(
-            base_score=0.5 if signature.link == "logistic" else 0.0,  # a margin of zero
+            base_score={"logistic": 0.5, "log": 1.0}.get(signature.link, 0.0),  # a margin of zero
             boost_from_average=0,
             num_class=outputs if softmax else 0,
             num_feature=width,
@@ -122,6 +138,6 @@ def write(file: BinaryIO, model: PortableTrees) -> None:
     head, _, tail = json.dumps({"version": [3, 1, 0], "learner": learner}).rpartition("[]")
     file.write(f"{head}[".encode())
     for number, tree in enumerate(model.trees()):
-        text = json.dumps(_tree(number, tree, width), separators=(",", ":"))
+        text = json.dumps(_tree(number, _absent_as_zero(tree, model), width), separators=(",", ":"))
         file.write(f"{',' * bool(number)}{text}".encode())
     file.write(f"]{tail}".encode())

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -27,9 +28,15 @@ def _softmax(log_probability: float, target: float, factor: float) -> tuple[floa
     return probability - target, factor * probability * (1.0 - probability)
 
 
-def _poisson(margin: float, target: float, parameter: float) -> tuple[float, float]:
+def _scaled_logistic(margin: float, target: float, positive: float) -> tuple[float, float]:
+    probability = 1.0 / (1.0 + math.exp(-margin))
+    weight = positive if target > 0.0 else 1.0
+    return weight * (probability - target), weight * probability * (1.0 - probability)
+
+
+def _poisson(margin: float, target: float, damping: float) -> tuple[float, float]:
     mean = math.exp(margin)
-    return mean - target, mean
+    return mean - target, mean * damping
 
 
 def _gamma(margin: float, target: float, parameter: float) -> tuple[float, float]:
@@ -43,6 +50,41 @@ def _tweedie(margin: float, target: float, power: float) -> tuple[float, float]:
     seen = target * math.exp((1.0 - power) * margin)
     hessian = (2.0 - power) * expected + (power - 1.0) * seen
     return expected - seen, hessian if abs(power - 1.5) < 0.5 else expected
+
+
+def _huber(margin: float, target: float, slope: float) -> tuple[float, float]:
+    """The hessian is that of a parabola above the loss: the true one overshoots far residuals."""
+    share = slope / math.sqrt(slope * slope + (margin - target) * (margin - target))
+    return (margin - target) * share, share
+
+
+def _absolute_error(margin: float, target: float, parameter: float) -> tuple[float, float]:
+    return 0.0 if margin == target else math.copysign(1.0, margin - target), 1.0
+
+
+def _quantile(margin: float, target: float, alpha: float) -> tuple[float, float]:
+    return 1.0 - alpha if margin >= target else -alpha, 1.0
+
+
+def _given(gradient: float, hessian: float, parameter: float) -> tuple[float, float]:
+    return gradient, hessian
+
+
+# The best constant to add to the margins is the link of the ratio of these two terms' sums.
+def _residual(margin: float, target: float, parameter: float) -> tuple[float, float]:
+    return target - margin, 1.0
+
+
+def _scaled_share(margin: float, target: float, positive: float) -> tuple[float, float]:
+    return positive * target, positive if target > 0.0 else 1.0
+
+
+def _rate(margin: float, target: float, parameter: float) -> tuple[float, float]:
+    return target, math.exp(margin)
+
+
+def _tweedie_rate(margin: float, target: float, power: float) -> tuple[float, float]:
+    return target * math.exp((1.0 - power) * margin), math.exp((2.0 - power) * margin)
 
 
 # The losses themselves, as terms of a mean. Each is half a deviance: zero for a perfect margin.
@@ -73,6 +115,15 @@ def _tweedie_value(margin: float, target: float, power: float) -> tuple[float, f
     return (best + math.exp((2.0 - power) * margin)) / (2.0 - power) - seen, 1.0
 
 
+def huber_value(margin: float, target: float, slope: float) -> tuple[float, float]:
+    square = (margin - target) * (margin - target)
+    return slope * square / (math.sqrt(slope * slope + square) + slope), 1.0
+
+
+def pinball(margin: float, target: float, alpha: float) -> tuple[float, float]:
+    return max(alpha * (target - margin), (alpha - 1.0) * (target - margin)), 1.0
+
+
 def _identity(mean: float) -> float:
     return mean
 
@@ -97,6 +148,18 @@ class Loss:
     value: GradientFormula = field(kw_only=True)
     log_link: bool = False  # a prediction is exp(margin)
     least_target: float = -math.inf
+    # The rest concerns boosting alone.
+    start: GradientFormula | None = None  # None starts from the mean target
+    start_quantile: float | None = None  # of the residuals, to start from instead
+    refits: bool = False  # leaves take that quantile too
+    max_delta_step: float = 0.0  # by default
+    derive: Callable[[Array, Array], Any] | None = None  # a user's function gives the gradients
+    top_ranks: int = 0  # LambdaMART gives them, from the pairs with a row in these ranks
+
+    @property
+    def is_given(self) -> bool:
+        """Whether gradients are worked out beforehand, rather than by `formula`."""
+        return self.formula is _given
 
     def label(self, output: int) -> int:
         return output if self.outputs > 1 else -1
@@ -104,12 +167,18 @@ class Loss:
     def rows(
         self, output: int, margins: Array, target: Array, offset: Array | None, weight: Array | None
     ) -> RowLoss:
-        """`offset` is the margins' log-sum-exp, if there are several outputs."""
+        """`offset` is the margins' log-sum-exp, if there are several outputs. Given gradients lie
+        there instead: those of each output, and then the hessians."""
+        if self.is_given and offset is not None:
+            given = offset[output], offset[self.outputs + output]
+            return RowLoss(_given, 0.0, 0.0, *given, -1, None, weight)
         inputs = margins[output], target, self.label(output), offset, weight
         return RowLoss(self.formula, self.parameter, self.floor, *inputs)
 
 
-SQUARED_ERROR = Loss("squared_error", _squared_error, _identity, "rmse", value=_squared_error_value)
+SQUARED_ERROR = Loss(
+    "squared_error", _squared_error, _identity, "rmse", value=_squared_error_value, start=_residual
+)
 LOGISTIC = Loss("logistic", _logistic, _logit, "logloss", floor=_PROBABILITY_FLOOR, value=log_loss)
 
 
@@ -135,9 +204,55 @@ def tweedie(power: float) -> Loss:
         2.0: ("gamma", _gamma, _gamma_value),
     }.get(power, ("tweedie", _tweedie, _tweedie_value))
     least = math.ulp(0.0) if power >= 2 else 0.0 if power else -math.inf
-    return Loss(
-        name, formula, _log, "deviance", power, value=value, log_link=True, least_target=least
-    )
+    loss = Loss(name, formula, _log, "deviance", power, value=value, start=_tweedie_rate)
+    return replace(loss, log_link=True, least_target=least)
+
+
+def damped_poisson(max_delta_step: float) -> Loss:
+    """For boosting: the hessian is the largest that a step of this size can meet."""
+    damping = math.exp(min(max_delta_step, 700.0))
+    return replace(tweedie(1.0), parameter=damping, start=_rate, max_delta_step=max_delta_step)
+
+
+def scaled_logistic(positive: float) -> Loss:
+    """The second class's rows count `positive` times."""
+    scaled = replace(LOGISTIC, formula=_scaled_logistic, parameter=positive, start=_scaled_share)
+    return LOGISTIC if positive == 1 else scaled
+
+
+def huber(slope: float) -> Loss:
+    """The smooth (pseudo-) Huber loss."""
+    return Loss("huber", _huber, _identity, "mphe", slope, value=huber_value, start_quantile=0.5)
+
+
+def quantile(alpha: float) -> Loss:
+    loss = Loss("quantile", _quantile, _identity, "quantile", alpha, value=pinball)
+    return replace(loss, start_quantile=alpha, refits=True)
+
+
+ABSOLUTE_ERROR = replace(
+    quantile(0.5), name="absolute_error", formula=_absolute_error, default_metric="mae"
+)
+
+
+def custom(derive: Callable[[Array, Array], Any] | None, like: Loss) -> Loss:
+    """With the outputs, the link and the metric of another loss."""
+    return replace(like, name="custom", formula=_given, derive=derive)
+
+
+def lambdamart(measure: str, top_ranks: int) -> Loss:
+    """`measure` is "ndcg" or "map"."""
+    loss = replace(SQUARED_ERROR, name=measure, default_metric=f"{measure}@{top_ranks}")
+    return replace(loss, formula=_given, top_ranks=top_ranks)
+
+
+def require_targets(target: Array, loss: Loss) -> None:
+    if loss.least_target > -math.inf and (least := float(target.min())) < loss.least_target:
+        wanted = "above zero" if loss.least_target else "zero or more"
+        raise ValueError(
+            f"The {loss.name} family needs targets that are {wanted}, but the target has values "
+            f"such as {least:g}"
+        )
 
 
 def log_probabilities(margins: Array, device: Device) -> Array:

@@ -36,7 +36,7 @@ def _wrong(guess: float, target: float, parameter: float) -> tuple[float, float]
     return 0.0 if guess == target else 1.0, 1.0
 
 
-def _mean(
+def mean_of(
     formula: GradientFormula, pages: Pages, collective: Collective, parameter: float = 0.0
 ) -> float:
     def rows(page: Page) -> RowLoss:
@@ -46,22 +46,22 @@ def _mean(
 
 
 def _rmse(pages: Pages, collective: Collective) -> float:
-    return math.sqrt(_mean(_squared, pages, collective))
+    return math.sqrt(mean_of(_squared, pages, collective))
 
 
 def _mae(pages: Pages, collective: Collective) -> float:
-    return _mean(_absolute, pages, collective)
+    return mean_of(_absolute, pages, collective)
 
 
 def _r2(pages: Pages, collective: Collective) -> float:
-    variance = _mean(_spread, pages, collective, _mean(target_term, pages, collective))
-    error = _mean(_squared, pages, collective)
+    variance = mean_of(_spread, pages, collective, mean_of(target_term, pages, collective))
+    error = mean_of(_squared, pages, collective)
     return 1.0 - error / variance if variance else float(error == 0)
 
 
 def _cross_entropy(pages: Pages, collective: Collective) -> float:
     if outputs(pages) == 1:
-        return _mean(log_loss, pages, collective)
+        return mean_of(log_loss, pages, collective)
     device = collective.device
 
     def of_true_class(page: Page) -> RowLoss:
@@ -81,11 +81,11 @@ def _error(pages: Pages, collective: Collective) -> float:
 
 
 def _deviance(loss: Loss, pages: Pages, collective: Collective) -> float:
-    return 2.0 * _mean(loss.value, pages, collective, loss.parameter)
+    return 2.0 * mean_of(loss.value, pages, collective, loss.parameter)
 
 
 def _d2(loss: Loss, pages: Pages, collective: Collective) -> float:
-    margin = loss.link(_mean(target_term, pages, collective))
+    margin = loss.link(mean_of(target_term, pages, collective))
 
     def of_the_mean(page: Page) -> RowLoss:
         margins = collective.device.xp.full(page.rows, margin)

@@ -13,6 +13,7 @@ import tallywood
 from tallywood.data.blocks import require_columns
 from tallywood.data.dataset import Dataset
 from tallywood.device import parse_device
+from tallywood.estimators.other_names import answer_to
 from tallywood.io.files import column_names, discover
 from tallywood.io.part import FilePart, respell
 
@@ -48,6 +49,7 @@ def require_settings(given: Iterable[str], allowed: Sequence[str], owner: str) -
         if name not in allowed:
             near = get_close_matches(name, allowed, 1)
             hint = f"Did you mean {near[0]!r}?" if near else f"It has {', '.join(allowed)}."
+            hint = answer_to([name]) if "grow_policy" in allowed and answer_to([name]) else hint
             raise ValueError(f"{owner} has no setting {name!r}. {hint}")
 
 

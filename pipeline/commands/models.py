@@ -42,8 +42,9 @@ def size_of(model: Any) -> Result:
 def describe(path: Path) -> Result:
     model = tallywood.load(path)
     schema, names, defaults = model.model_.schema, feature_names(model), type(model)().get_params()
+    task = "ranking" if model.is_ranker else "regression"
     result: Result = {
-        "task": "classification" if model.is_classifier else "regression",
+        "task": "classification" if model.is_classifier else task,
         "model": type(model).__name__,
         **({"classes": model.classes_} if model.is_classifier else {}),
         **size_of(model),

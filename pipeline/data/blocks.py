@@ -20,7 +20,7 @@ from tallywood.data.columns import (
     label_type,
     look_up,
 )
-from tallywood.data.sparse import SparseRows, is_sparse, row_count
+from tallywood.data.sparse import SparseRows, csr_rows, is_sparse, row_count, working_row_bytes
 from tallywood.device import Device, is_on_gpu
 from tallywood.io.part import FilePart
 from tallywood.kernels.records import Array
@@ -92,6 +92,8 @@ def require_columns(wanted: Sequence[str], present: Sequence[str]) -> None:
 def slice_rows(data: Any, start: int, stop: int) -> Any:
     if data is None or isinstance(data, str) or (start == 0 and stop >= row_count(data)):
         return data
+    if is_sparse(data):
+        return csr_rows(data, start, stop)
     return data.iloc[start:stop] if hasattr(data, "iloc") else data[start:stop]
 
 
@@ -131,7 +133,7 @@ def _pieces(
     feature_bytes = cell_bytes * reading.width
     if is_sparse(features):
         features = features.tocsr()
-        feature_bytes = 32 * features.nnz // max(features.shape[0], 1)
+        feature_bytes = working_row_bytes(features)
     step = max(1, size // (feature_bytes + 48))
     if isinstance(features, FilePart):
         device.prepare_readers()
@@ -217,6 +219,13 @@ def _base_margin(piece: Partition, device: Device) -> Array:
     return device.xp.stack(
         [_as_floats(column, "base_margin", device) for column in columns], axis=1
     )
+
+
+def require_margins(base_margin: Array, outputs: int) -> None:
+    if (given := base_margin.shape[1]) != outputs:
+        raise ValueError(
+            f"base_margin has {given} column(s), but the model has {outputs} margin(s) for each row"
+        )
 
 
 def _as_floats(values: Any, name: str, device: Device) -> Array:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tallywood.cluster.team import Team
-from tallywood.data.blocks import Block, Reading
+from tallywood.data.blocks import Block, Reading, require_margins
 from tallywood.data.columns import as_floats
 from tallywood.data.dataset import Dataset
 from tallywood.data.discovery import discover_schema
@@ -79,9 +79,7 @@ class Design:
     def _features(self, block: Block, reading: Reading, device: Device) -> dict[str, Any]:
         xp, first = device.xp, block.groups[0]
         if isinstance(first, SparseRows):
-            if self._levels:
-                name = reading.describe(min(self._levels))
-                raise ValueError(f"{name} is categorical, which a sparse matrix cannot hold")
+            self.schema.require_numeric(reading)
             _require_finite(first.values, first.places, reading, device)
             return {"sparse": first}
         dense: list[Array] = []
@@ -111,12 +109,7 @@ class Design:
         if block.weight is not None:
             arrays["weight"] = block.weight
         if block.base_margin is not None:
-            given, wanted = block.base_margin.shape[1], outputs_of(self.schema)
-            if given != wanted:
-                raise ValueError(
-                    f"base_margin has {given} column(s), but the model has {wanted} margin(s) for "
-                    "each row"
-                )
+            require_margins(block.base_margin, outputs_of(self.schema))
             arrays["base_margin"] = block.base_margin
         return arrays
 

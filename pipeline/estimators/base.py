@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Mapping
 from functools import partial
 from numbers import Integral, Real
 from typing import Any, ClassVar
@@ -15,7 +16,7 @@ from tallywood.cluster.worker import Placement
 from tallywood.config import Resources
 from tallywood.data.blocks import Block, Reading
 from tallywood.data.dataset import Dataset
-from tallywood.data.sources import is_path, open_source
+from tallywood.data.sources import Source, is_path, open_source
 from tallywood.device import Device, is_on_gpu
 from tallywood.estimators.prediction import Model, Output, predict
 from tallywood.io import model_file
@@ -26,15 +27,20 @@ from tallywood.losses import likeliest, probabilities
 MACHINE_SETTINGS = ("device", "n_jobs", "verbosity")  # they do not shape the model
 
 
-def _plain(value: object) -> object:
+def _plain(value: Any) -> Any:
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
-    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    is_list = isinstance(value, list | tuple | set | frozenset | range)
+    return [_plain(item) for item in value] if is_list else value
 
 
 class Estimator(BaseEstimator):  # type: ignore[misc]
     is_classifier: ClassVar[bool] = False
     is_linear: ClassVar[bool] = False
+    is_ranker: ClassVar[bool] = False
+    takes_base_margin: ClassVar[bool] = True
     device: str | None
     n_jobs: int | None
     model_: Model
@@ -68,14 +74,30 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     def _settings(self) -> dict[str, object]:
         return {name: _plain(value) for name, value in self.get_params().items()}
 
-    def _dataset(self, X: Any, y: Any, sample_weight: Any, base_margin: Any = None) -> Dataset:
+    def _refuse_base_margin(self, source: Source) -> None:
+        if source.base_margin is not None and not self.takes_base_margin:
+            raise ValueError(f"{type(self).__name__} takes no base_margin")
+
+    def _shifted(self, X: Any, base_margin: Any) -> Any:
+        if base_margin is not None and isinstance(X, Dataset):
+            raise ValueError("A Dataset brings its own base margins: pass base_margin= to it")
+        return X if base_margin is None else Dataset(X, base_margin=base_margin)
+
+    def _dataset(
+        self, X: Any, y: Any, sample_weight: Any, base_margin: Any = None, qid: Any = None
+    ) -> Dataset:
         if not isinstance(X, Dataset):
-            X = Dataset(X, y, weight=sample_weight, base_margin=base_margin)
-        elif y is not None or sample_weight is not None or base_margin is not None:
+            X = Dataset(X, y, weight=sample_weight, base_margin=base_margin, group=qid)
+        elif any(side is not None for side in (y, sample_weight, base_margin, qid)):
             raise ValueError(
-                "A Dataset brings its own target and weights: pass target=, weight= and "
-                "base_margin= to it"
+                "A Dataset brings its own target and weights: pass target=, weight=, "
+                "base_margin= and group= to it"
             )
+        self._refuse_base_margin(X.source)
+        if self.is_ranker and X.source.query is None:
+            raise ValueError("Ranking needs each row's query: pass qid=, or group= to the Dataset")
+        if X.source.query is not None and not self.is_ranker:
+            raise ValueError(f"{type(self).__name__} takes no queries; BoostingRanker does")
         if X.source.target is None:
             raise ValueError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None"
@@ -92,6 +114,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
 
     def _answer(self, X: Any, output: Output) -> Any:
         source = X.source if isinstance(X, Dataset) else open_source(X)
+        self._refuse_base_margin(source)
         reading = self.model_.schema.reading(source, type(self).__name__, linear=self.is_linear)
         return predict(
             source, reading, output, Placement(self.device, self._threads(), Resources.configured())
@@ -101,6 +124,10 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         check_is_fitted(self)
         columns = self.model_.schema.classes if self.model_.outputs > 1 else None
         return self._answer(X, Output(partial(_margins_by_row, self.model_), columns))
+
+    def _means(self, X: Any) -> Any:
+        """The predictions of a model with a log link."""
+        return self._answer(X, Output(partial(_exponential, self.model_)))
 
     def evaluate(
         self, X: Any, y: Any = None, sample_weight: Any = None, *, metrics: Any = None
@@ -125,6 +152,11 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
 def _margins_by_row(model: Model, block: Block, reading: Reading, device: Device) -> Array:
     margins = model.margins(block, reading, device)
     return margins[0] if len(margins) == 1 else device.xp.ascontiguousarray(margins.T)
+
+
+def _exponential(model: Model, block: Block, reading: Reading, device: Device) -> Array:
+    with np.errstate(over="ignore"):
+        return device.xp.exp(model.margins(block, reading, device)[0])
 
 
 def _probabilities(model: Model, block: Block, reading: Reading, device: Device) -> Array:

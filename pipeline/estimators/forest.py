@@ -34,7 +34,16 @@ _BALANCED = ("balanced", "balanced_subsample")
 _MOST = 2**60  # a count of rows that still doubles within 64 bits
 
 
+def _refuse_sparse(is_sparse: bool) -> None:
+    if is_sparse:
+        raise TypeError(
+            "Sparse input is not supported by forests: pass dense data, such as X.toarray(), or "
+            "use boosting"
+        )
+
+
 class _Forest(TreeEstimator):
+    takes_base_margin = False
     _criteria: Mapping[str, bool]  # whether each takes logarithms
     _oob_rows: str  # the attribute for each training row's out-of-bag answer
     criterion: str
@@ -129,10 +138,12 @@ class _Forest(TreeEstimator):
         self._checked()  # before any data is read
         max_bin = self._number("max_bin", 256, 2, 256, whole=True)
         data, saver = self._dataset(X, y, sample_weight), self._checkpoint(checkpoint)
+        _refuse_sparse(data.source.is_sparse)
         team, verify = current_team(self.device, self._threads()), saver is not None
         binning, table = training_table(
             data, team, max_bin=max_bin, missing=math.nan, classes=self.is_classifier, verify=verify
         )
+        _refuse_sparse(binning.sparse)  # a Dask array may not have said so
         settings = self._checked(binning, table.fingerprint.rows)
         with progress_bar("Growing trees", settings.trees, show=self.verbosity != 0) as update:
             training = Training(settings, binning, [table], team, saver, lambda n, _: update(n, ""))

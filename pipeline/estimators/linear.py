@@ -4,7 +4,6 @@ import math
 import os
 import warnings
 from contextlib import suppress
-from functools import partial
 from numbers import Real
 from typing import Any, Self
 
@@ -15,17 +14,12 @@ from sklearn.utils.validation import check_is_fitted
 from tallywood import losses
 from tallywood.checkpoint import Checkpoint
 from tallywood.cluster.team import current_team
-from tallywood.data.blocks import Block, Reading
-from tallywood.data.dataset import Dataset
 from tallywood.data.raw import training_table
 from tallywood.data.schema import Schema
-from tallywood.device import Device
 from tallywood.estimators.base import MACHINE_SETTINGS, Classifier, Regressor
 from tallywood.estimators.linear_bounds import bound_sides, coefficient_bounds
 from tallywood.estimators.linear_serving import LinearServing
-from tallywood.estimators.prediction import Output
 from tallywood.io.model_file import Contents
-from tallywood.kernels.records import Array
 from tallywood.metrics import DEVIANCES, metric_names
 from tallywood.optimize.linear_model import LinearModel
 from tallywood.optimize.linear_solver import CONVERGED, LinearSettings
@@ -151,11 +145,6 @@ class _Linear(LinearServing):
         check_is_fitted(self)
         return np.array(self.model_.design.shown_names(), object)
 
-    def _shifted(self, X: Any, base_margin: Any) -> Any:
-        if base_margin is not None and isinstance(X, Dataset):
-            raise ValueError("A Dataset brings its own base margins: pass base_margin= to it")
-        return X if base_margin is None else Dataset(X, base_margin=base_margin)
-
     def evaluate(
         self,
         X: Any,
@@ -231,11 +220,6 @@ class LogisticRegression(Classifier, _Linear):
 
     def predict_proba(self, X: Any, *, base_margin: Any = None) -> Any:
         return super().predict_proba(self._shifted(X, base_margin))
-
-
-def _exponential(model: LinearModel, block: Block, reading: Reading, device: Device) -> Array:
-    with np.errstate(over="ignore"):
-        return device.xp.exp(model.margins(block, reading, device)[0])
 
 
 class GLMRegressor(Regressor, _Linear):
@@ -319,7 +303,7 @@ class GLMRegressor(Regressor, _Linear):
         X = self._shifted(X, base_margin)
         if output_margin or not self.model_.loss.log_link:
             return self._margins(X)
-        return self._answer(X, Output(partial(_exponential, self.model_)))
+        return self._means(X)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """D squared: the share of the deviance explained. For the Gaussian family, R squared."""

@@ -1,6 +1,7 @@
 """What boosting and forests share as estimators."""
 
 import os
+from hashlib import sha256
 from typing import Any
 
 import numpy as np
@@ -11,32 +12,47 @@ from tallywood.cluster.team import current_team
 from tallywood.estimators.base import MACHINE_SETTINGS
 from tallywood.estimators.serving import TreeServing
 from tallywood.io.model_file import Contents
-from tallywood.metrics import metric_names
+from tallywood.losses import SQUARED_ERROR, Loss
 from tallywood.trees.evaluation import evaluate
 from tallywood.trees.model import TreeModel
+from tallywood.trees.scoring import measures
 
 
 class TreeEstimator(TreeServing):
     _metrics: tuple[str, ...]  # what `evaluate` measures by default
+    _fitted_loss: Loss = SQUARED_ERROR  # which tells metrics what the margins are
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
         return tags
 
-    def _checkpoint(self, folder: str | os.PathLike[str] | None) -> Checkpoint | None:
+    def _checkpoint(
+        self, folder: str | os.PathLike[str] | None, earlier: TreeModel | None = None
+    ) -> Checkpoint | None:
         if folder is None:
             return None
         shaping = {k: v for k, v in self._settings().items() if k not in MACHINE_SETTINGS}
+        if earlier is not None:
+            shaping["earlier trees"] = sha256(earlier.ensemble.nodes.tobytes()).hexdigest()[:16]
         return Checkpoint(folder, {"estimator": type(self).__name__, **shaping})
 
     def evaluate(
-        self, X: Any, y: Any = None, sample_weight: Any = None, *, metrics: Any = None
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        metrics: Any = None,
+        base_margin: Any = None,
+        qid: Any = None,
     ) -> dict[str, float]:
         check_is_fitted(self)
-        names = metric_names(metrics or self._metrics, "", classes=self.is_classifier)
-        data, team = self._dataset(X, y, sample_weight), current_team(self.device, self._threads())
-        return evaluate(self.model_, data, names, team, type(self).__name__)
+        loss = self._fitted_loss
+        chosen = measures(metrics or self._metrics, loss, classes=self.is_classifier)
+        data = self._dataset(X, y, sample_weight, base_margin, qid)
+        team = current_team(self.device, self._threads())
+        return evaluate(self.model_, loss, data, chosen, team, type(self).__name__)
 
     @property
     def feature_importances_(self) -> np.ndarray:

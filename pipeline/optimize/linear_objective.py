@@ -23,19 +23,10 @@ from tallywood.kernels.linear_records import (
     LinearTerms,
 )
 from tallywood.kernels.records import Array
-from tallywood.losses import Loss, probabilities
+from tallywood.losses import Loss, probabilities, require_targets
 from tallywood.optimize.linear_model import linear_terms
 
 HESSIAN, _DISMISSED = -1, -2  # orders beside the kernels' tasks
-
-
-def require_targets(target: Array, loss: Loss) -> None:
-    if loss.least_target > -math.inf and (least := float(target.min())) < loss.least_target:
-        wanted = "above zero" if loss.least_target else "zero or more"
-        raise ValueError(
-            f"The {loss.name} family needs targets that are {wanted}, but the target has values "
-            f"such as {least:g}"
-        )
 
 
 class Objective:

@@ -13,9 +13,9 @@ from tallywood.data.raw import ROW_ARRAYS, Design, page_rows, validation_table
 from tallywood.data.table import Share, Table
 from tallywood.fitting import Fit, measure
 from tallywood.io.model_file import Contents
+from tallywood.losses import require_targets
 from tallywood.metrics import DEVIANCES, METRICS, SCORING_ROW_BYTES, scoring_state
 from tallywood.optimize.linear_model import LinearModel
-from tallywood.optimize.linear_objective import require_targets
 from tallywood.optimize.linear_solver import CONVERGED, LinearSettings, Progress, fit_linear
 
 

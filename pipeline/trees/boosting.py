@@ -11,7 +11,7 @@ import numpy as np
 
 from tallywood.cluster.team import Job
 from tallywood.data.budget import Budget
-from tallywood.data.pages import Page, Pages, State, arrange, open_pages
+from tallywood.data.pages import SCORED, Page, Pages, State, arrange, open_pages
 from tallywood.data.schema import Binning
 from tallywood.data.table import Share
 from tallywood.data.tiers import Tier
@@ -20,11 +20,16 @@ from tallywood.exact import exact_mean, target_term, terms
 from tallywood.fitting import memory_plan
 from tallywood.kernels.records import NODE_WORDS, Array, RowLoss
 from tallywood.losses import Loss
-from tallywood.metrics import METRICS, SCORING_ROW_BYTES, scoring_state
-from tallywood.trees.debug import CheckedGrower
+from tallywood.metrics import scoring_state
+from tallywood.trees import refit
+from tallywood.trees.debug import CheckedGrower, CheckedSparseGrower
 from tallywood.trees.ensemble import Ensemble
+from tallywood.trees.folds import FOLD_STATE, Fold
 from tallywood.trees.grower import Grower, TreeSettings, plan_capacity
 from tallywood.trees.model import TreeModel
+from tallywood.trees.queries import QUERY_ROW_BYTES
+from tallywood.trees.scoring import Measure, Scored, measuring_bytes, measuring_state
+from tallywood.trees.sparse_grower import SparseGrower
 from tallywood.trees.training import Rounds
 
 _REPORT_SECONDS = 0.05  # how much work is queued on a GPU between two waits
@@ -34,10 +39,11 @@ _REPORT_SECONDS = 0.05  # how much work is queued on a GPU between two waits
 class BoostingSettings:
     loss: Loss
     tree: TreeSettings
-    rounds: int
+    rounds: int  # to add
     base_score: float | None
-    metrics: tuple[str, ...]
+    metrics: tuple[Measure, ...]
     patience: int | None  # rounds without a better last metric on the last validation set
+    fold: Fold | None = None  # these training rows are the validation set instead
 
     def is_finished(self, history: np.ndarray) -> bool:
         return is_finished(history, self)
@@ -49,7 +55,7 @@ class BoostingSettings:
 
 
 def best_round(history: np.ndarray, settings: BoostingSettings) -> int:
-    sign = -1.0 if METRICS[settings.metrics[-1]].maximize else 1.0
+    sign = -1.0 if settings.metrics[-1].maximize else 1.0
     return int(np.argmin(sign * history[:, -1, -1]))
 
 
@@ -57,7 +63,8 @@ def is_finished(history: np.ndarray, settings: BoostingSettings) -> bool:
     if settings.patience and len(history):
         if math.isnan(history[0, -1, -1]):
             raise ValueError(
-                f"Early stopping cannot use {settings.metrics[-1]}: the last eval_set has one class"
+                f"Early stopping cannot use {settings.metrics[-1].name}: the last eval_set has one "
+                "class, or the metric is undefined there for another reason"
             )
         if len(history) - 1 - best_round(history, settings) >= settings.patience:
             return True
@@ -66,20 +73,35 @@ def is_finished(history: np.ndarray, settings: BoostingSettings) -> bool:
 
 class _Booster:
     def __init__(
-        self, settings: BoostingSettings, binning: Binning, tables: list[Pages], job: Job
+        self,
+        settings: BoostingSettings,
+        binning: Binning,
+        tables: list[Pages],
+        shares: Sequence[Share],
+        job: Job,
     ) -> None:
         self.settings, self.binning, self.job = settings, binning, job
         self.train, *self.validation = tables
-        device = job.device
+        device, loss, fold = job.device, settings.loss, settings.fold
+        if fold:
+            fold.prepare(self.train)
         budget = Budget.measure(job.placement, device)
         capacity, working = plan_capacity(
             settings.tree, binning, self.train, budget, job.collective
         )
-        scoring = max((rows for table in self.validation for rows in table.rows), default=0)
-        working = working._replace(always=working.always + SCORING_ROW_BYTES * scoring)
+        more = measuring_bytes(settings.metrics, tables if fold else self.validation)
+        more += QUERY_ROW_BYTES * sum(self.train.rows) * bool(loss.top_ranks)
+        more += refit.working_bytes(capacity.pairs) * (loss.start_quantile is not None)
+        working = working._replace(always=working.always + more)
         arrange(tables, budget, working, binning.schema.width, job.placement)
+        parts = [(table, share.first_rows) for table, share in zip(tables, shares, strict=True)]
+        if fold:
+            parts.append((fold.split(*parts[0]), shares[0].first_rows))
+        self.training, *self.held_out = (Scored(*part, loss, job.collective) for part in parts)
+        self.refitter: refit.Refitter | None = None
         debug = job.placement.resources.debug
-        grower = CheckedGrower if debug else Grower
+        growers = (Grower, CheckedGrower), (SparseGrower, CheckedSparseGrower)
+        grower = growers[self.train.homes is not None][debug]
         self.grower = grower(self.train, binning, settings.tree, capacity, job.collective)
         shape = settings.loss.outputs * capacity.planned, len(self.grower.nodes), NODE_WORDS
         self.round_nodes = device.xp.empty(shape, np.int64)
@@ -87,36 +109,82 @@ class _Booster:
         # An all-reduce is not recorded: NCCL cannot be aborted while a graph refers to it.
         self.recordable = capacity.planned and job.collective.size == 1 and not (debug or on_disk)
 
-    def base(self) -> np.ndarray:
-        loss = self.settings.loss
+    def _base(self) -> np.ndarray:
+        """The best constant margins, on top of the rows' base margins."""
+        loss, given, collective = self.settings.loss, self.settings.base_score, self.job.collective
+        if given is not None:
+            return np.full(loss.outputs, loss.link(given))
+        own = sum("base_margin" in page for page in self.train.buffers)
+        shifted = collective.gather(np.array(own)).any()
+        if loss.is_given or (shifted and self.binning.schema.classes is not None):
+            return np.zeros(loss.outputs)
+        if self.refitter is not None:
+            return np.array([self.refitter.overall()])
 
-        def mean(label: int) -> float:
-            scan = self.train.scan("margin", "target", "weight")
-            rows = (terms(target_term, p.margin[0], p.target, p.weight, label=label) for p in scan)
-            return exact_mean(rows, self.job.collective)
+        def mean(output: int) -> float:
+            formula, label = loss.start or target_term, loss.label(output)
+            rows = (
+                terms(
+                    formula, p.margin[0], p.target, p.weight, parameter=loss.parameter, label=label
+                )
+                for p in self.train.scan(*SCORED)
+            )
+            return exact_mean(rows, collective)
 
-        given = self.settings.base_score
-        means = (mean(loss.label(k)) if given is None else given for k in range(loss.outputs))
-        return np.array([loss.link(value) for value in means])
+        return np.array([loss.link(mean(output)) for output in range(loss.outputs)])
 
-    def start_from(self, ensemble: Ensemble) -> None:
-        model = TreeModel(self.binning, ensemble)
+    def start_from(self, ensemble: Ensemble | None) -> Ensemble:
+        """Sets all margins from these trees, or from the starting values."""
+        loss, pairs = self.settings.loss, self.grower.capacity.pairs
+        if ensemble is None:
+            TreeModel(self.binning, Ensemble.empty(np.zeros(loss.outputs))).fill_pages(self.train)
+        if loss.start_quantile is not None:
+            alpha = loss.start_quantile
+            self.refitter = refit.Refitter(self.train, self.job.collective, alpha, pairs)
+        model = TreeModel(self.binning, ensemble or Ensemble.empty(self._base()))
         for table in (self.train, *self.validation):
-            for page in table.scan("codes", write=["margin"]):
-                model.fill_margins(page.codes, page.margin, self.job.device)
+            model.fill_pages(table)
         self.job.device.synchronize()
+        return model.ensemble
 
     def _gradients(self, output: int, page: Page) -> RowLoss:
         return self.settings.loss.rows(output, page.margin, page.target, page.offset, page.weight)
 
+    def _derive(self) -> None:
+        """Works out the gradients that no formula gives."""
+        loss, device = self.settings.loss, self.job.device
+        if loss.top_ranks:
+            self.training.ranking.fill_gradients(loss.name == "map", loss.top_ranks)
+        elif loss.derive is not None:
+            for page in self.train.scan("margin", "target", write=["offset"]):
+                margins = (page.margin[0] if loss.outputs == 1 else page.margin.T).copy()
+                given = loss.derive(page.target.astype(np.float64), margins)
+                shapes = isinstance(given, tuple | list) and [np.shape(part) for part in given]
+                if shapes != [margins.shape] * 2:
+                    raise ValueError(
+                        "A custom objective must return (gradient, hessian), each with the "
+                        f"margins' shape {margins.shape}"
+                    )
+                page.offset[: loss.outputs] = device.xp.asarray(given[0]).T
+                page.offset[loss.outputs :] = device.xp.asarray(given[1]).T
+
+    def _add(self, nodes: Array, output: int) -> None:
+        if self.refitter is not None and self.settings.loss.refits:
+            self.refitter.refit(nodes, self.settings.tree.penalties.learning_rate)
+            self.grower.constrain(nodes)
+            self.refitter.add(nodes)
+            return
+        for page in self.train.scan("codes", "at", "margin", write=["at", "margin"]):
+            self.job.device.kernels.add_leaves(page.columns, nodes, page.at, page.margin[output])
+
     def _round(self) -> list[Array]:
         kernels, outputs, trees = self.job.device.kernels, self.settings.loss.outputs, []
-        for page in self.train.scan("margin", write=["offset"]) if outputs > 1 else ():
+        softmax = outputs > 1 and not self.settings.loss.is_given
+        for page in self.train.scan("margin", write=["offset"]) if softmax else ():
             kernels.log_sum_exp(page.margin, page.offset)
         for output in range(outputs):
             nodes = self.grower.grow(partial(self._gradients, output))
-            for page in self.train.scan("codes", "at", "margin", write=["at", "margin"]):
-                kernels.add_leaves(page.columns, nodes, page.at, page.margin[output])
+            self._add(nodes, output)
             for table in self.validation:
                 for page in table.scan("codes", "margin", write=["margin"]):
                     kernels.add_leaves(page.columns, nodes, None, page.margin[output])
@@ -129,11 +197,10 @@ class _Booster:
     def rounds(self) -> Iterator[tuple[list[Array], list[list[float]]]]:
         """Each round's trees, still on the device, and its metrics."""
         grow = self.job.device.recorded(self._round) if self.recordable else self._round
-        metrics = [METRICS[name].compute for name in self.settings.metrics]
-        collective = self.job.collective
         while True:
+            self._derive()
             trees = grow() or list(self.round_nodes.copy())
-            yield trees, [[metric(t, collective) for metric in metrics] for t in self.validation]
+            yield trees, [[m.compute(t) for m in self.settings.metrics] for t in self.held_out]
 
     def fetch(self, base: np.ndarray, trees: list[Array]) -> Ensemble:
         words = to_host(self.job.device.xp.concatenate(trees))
@@ -143,9 +210,18 @@ class _Booster:
         if not np.isfinite(ensemble.nodes["value"]).all():
             raise OverflowError(
                 "Training diverged: a leaf's value is not finite. Lower learning_rate, raise "
-                "reg_lambda, or rescale the target and the weights."
+                "reg_lambda, or rescale the target and the weights. A custom objective must give "
+                "finite values."
             )
         return ensemble
+
+
+def _training_state(settings: BoostingSettings) -> dict[str, State]:
+    loss = settings.loss
+    state = {**settings.tree.row_state, **scoring_state((), loss.outputs)}
+    if loss.is_given or loss.outputs > 1:
+        state["offset"] = State((2 * loss.outputs, -1) if loss.is_given else (-1,), np.float64)
+    return state if loss.start_quantile is None else state | refit.LEAF_STATE
 
 
 def boost(
@@ -156,20 +232,18 @@ def boost(
     job: Job,
 ) -> None:
     """Goes on from `done`. The first share is for training and the others are for validation."""
-    outputs = settings.loss.outputs
-    state = {**settings.tree.row_state, **scoring_state((), outputs)}
-    if outputs > 1:
-        state["offset"] = State((-1,), np.float64)
-    states = [state, *[scoring_state(settings.metrics, outputs)] * (len(shares) - 1)]
+    measuring = measuring_state(settings.metrics, settings.loss.outputs)
+    state = _training_state(settings) | (measuring | FOLD_STATE if settings.fold else {})
+    states = [state, *[measuring] * (len(shares) - 1)]
     with ExitStack() as stack:
         tables = open_pages(stack, shares, states, job.device)
-        booster = _Booster(settings, binning, tables, job)
+        booster = _Booster(settings, binning, tables, shares, job)
         job.report(memory_plan(tables, job))
-        start = done.ensemble if done else Ensemble.empty(booster.base())
-        booster.start_from(start)
-        count = reported = start.rounds
+        start = booster.start_from(done.ensemble if done else None)
+        booster.grower.start(shares[0], len(start.sizes))
+        count = reported = len(done.history) if done else 0
         history = np.empty(
-            (min(settings.rounds, 2**16) + count, len(shares) - 1, len(settings.metrics))
+            (min(settings.rounds, 2**16) + count, len(booster.held_out), len(settings.metrics))
         )
         history[:count] = done.history if done else 0
         trees: list[Array] = []

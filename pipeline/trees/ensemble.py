@@ -172,6 +172,11 @@ class Ensemble:
         masks = self.masks[: (nodes["bin"] < 0).sum()]
         return replace(self, sizes=sizes, nodes=nodes, masks=masks, shares=shares)
 
+    def rounds_between(self, first: int, stop: int) -> "Ensemble":
+        head, whole = self.first_rounds(first), self.first_rounds(stop)
+        names = "sizes", "nodes", "masks", "shares"
+        return replace(self, **{n: vars(whole)[n][len(vars(head)[n]) :] for n in names})
+
     def packed(self, binning: Binning, device: Device) -> Trees:
         nodes, outputs, trees = self.nodes, self.trees_per_round, len(self.sizes)
         words = np.empty((len(nodes), 2), np.uint32)

@@ -11,8 +11,9 @@ from tallywood.data.dataset import Dataset
 from tallywood.data.pages import Pages, arrange, open_pages
 from tallywood.data.table import Share
 from tallywood.fitting import measure
-from tallywood.metrics import METRICS, SCORING_ROW_BYTES, scoring_state
+from tallywood.losses import Loss
 from tallywood.trees.model import TreeModel
+from tallywood.trees.scoring import Measure, Scored, measuring_bytes, measuring_state
 
 _LEAST_PROBABILITY = 2.0**-52
 
@@ -26,20 +27,22 @@ def as_log_odds(pages: Pages) -> None:
             output[...] = xp.log(xp.maximum(output, _LEAST_PROBABILITY) / rest)
 
 
-def _measure(model: TreeModel, metrics: Sequence[str], share: Share, job: Job) -> None:
+def _measure(
+    model: TreeModel, loss: Loss, metrics: Sequence[Measure], share: Share, job: Job
+) -> None:
     with ExitStack() as stack:
-        (pages,) = open_pages(stack, [share], [scoring_state(metrics, model.outputs)], job.device)
-        working = SCORING_ROW_BYTES * max(pages.rows, default=0)
+        (pages,) = open_pages(stack, [share], [measuring_state(metrics, model.outputs)], job.device)
+        working = measuring_bytes(metrics, [pages])
         arrange([pages], Budget.measure(job.placement, job.device), working, None, job.placement)
-        for page in pages.scan("codes", write=["margin"]):
-            model.fill_margins(page.codes, page.margin, job.device)
+        model.fill_pages(pages)
         if model.ensemble.averaged and model.schema.classes is not None:
             as_log_odds(pages)
-        job.report({name: METRICS[name].compute(pages, job.collective) for name in metrics})
+        table = Scored(pages, share.first_rows, loss, job.collective)
+        job.report({metric.name: metric.compute(table) for metric in metrics})
 
 
 def evaluate(
-    model: TreeModel, data: Dataset, metrics: Sequence[str], team: Team, owner: str
+    model: TreeModel, loss: Loss, data: Dataset, metrics: Sequence[Measure], team: Team, owner: str
 ) -> dict[str, float]:
     table = validation_table(data, team, model.binning, owner, verify=False)
-    return measure(table, team, partial(_measure, model, metrics))
+    return measure(table, team, partial(_measure, model, loss, metrics))

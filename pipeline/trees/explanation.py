@@ -6,7 +6,8 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from tallywood.data.blocks import Block, Reading
+from tallywood.data.blocks import Block, Reading, require_margins
+from tallywood.data.sparse_codes import dense_codes, predict_codes
 from tallywood.device import Device
 from tallywood.kernels.cpu.threads import kernel
 from tallywood.kernels.records import Array
@@ -128,9 +129,13 @@ def shap_values(model: TreeModel, block: Block, reading: Reading, device: Device
     codes = model.codes(block, reading, device)
     values = xp.empty((block.rows, model.outputs, width + 1))
     values[:, :, width] = plan.bias
+    if block.base_margin is not None:
+        require_margins(block.base_margin, model.outputs)
+        values[:, :, width] += block.base_margin
     step = max(_CELLS_AT_ONCE // (model.outputs * (width + 2)), 1)
     for start in range(0, block.rows, step):
-        columns = xp.ascontiguousarray(codes[start : start + step, :width].T)
+        rows = dense_codes(codes, slice(start, start + step), device)
+        columns = xp.ascontiguousarray(rows[:, :width].T)
         sums = device.primitives("shap").shap_sums(columns, plan.tours, model.outputs)
         values[start : start + step, :, :width] = sums.transpose(2, 0, 1) * plan.unit
     return values
@@ -146,6 +151,6 @@ def leaf_numbers(model: TreeModel, block: Block, reading: Reading, device: Devic
         own = roots[first : first + _TREES_AT_ONCE]
         trees = numbered._replace(roots=own, starts=xp.arange(len(own) + 1, dtype=np.int32))
         reached = xp.zeros((len(own), block.rows))
-        device.kernels.predict(codes, trees, reached)
+        predict_codes(codes, trees, reached, device)
         found[:, first : first + len(own)] = (reached - own[:, :1]).T
     return found

@@ -15,14 +15,16 @@ from tallywood.kernels.records import Array
 ROW_NUMBERS = {"number": State((-1,), np.int64)}
 
 
+def row_numbers(pages: Pages, first_rows: dict[int, int], page: int) -> Array:
+    """Where a page's rows stand in the whole table."""
+    xp, runs = pages.device.xp, pages.store.pages[page].runs
+    return xp.concatenate([xp.arange(r.rows) + (first_rows[r.partition] + r.start) for r in runs])
+
+
 def number_rows(pages: Pages, share: Share) -> None:
     """Fills `number` with each row's place in the whole table."""
     for page in pages.scan(write=["number"]):
-        at = 0
-        for run in pages.store.pages[page.index].runs:
-            first = share.first_rows[run.partition] + run.start
-            page.number[at : at + run.rows] = pages.device.xp.arange(first, first + run.rows)
-            at += run.rows
+        page.number[...] = row_numbers(pages, share.first_rows, page.index)
 
 
 @dataclass(frozen=True)

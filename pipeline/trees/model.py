@@ -6,11 +6,14 @@ from typing import Any
 import numpy as np
 
 from tallywood.data.binned import Binner
-from tallywood.data.blocks import Block, Reading
+from tallywood.data.blocks import Block, Reading, require_margins
+from tallywood.data.packed_codes import predict_packed
+from tallywood.data.pages import Pages
 from tallywood.data.schema import Binning, Schema
+from tallywood.data.sparse_codes import predict_codes
 from tallywood.device import Device
 from tallywood.io.model_file import Contents
-from tallywood.kernels.records import Array, Trees
+from tallywood.kernels.records import Array, PackedCodes, Trees
 from tallywood.trees.ensemble import Ensemble
 
 
@@ -42,17 +45,28 @@ class TreeModel:
             self._packed[device.name] = self.ensemble.packed(self.binning, device)
         return self._packed[device.name]
 
-    def fill_margins(self, codes: Array, margins: Array, device: Device) -> None:
+    def fill_margins(
+        self, codes: Array, margins: Array, device: Device, base_margin: Array | None = None
+    ) -> None:
         margins[...] = device.upload(self.ensemble.base)[:, None]
+        if base_margin is not None:
+            require_margins(base_margin, self.outputs)
+            margins += base_margin.T
         if self.ensemble.rounds:
-            device.kernels.predict(codes, self.packed(device), margins)
+            predict = predict_packed if isinstance(codes, PackedCodes) else predict_codes
+            predict(codes, self.packed(device), margins, device)
         if self.ensemble.averaged:
             margins /= self.ensemble.rounds
+
+    def fill_pages(self, pages: Pages) -> None:
+        for page in pages.scan("codes", "base_margin", write=["margin"]):
+            given = getattr(page, "base_margin", None)
+            self.fill_margins(page.codes, page.margin, pages.device, given)
 
     def margins(self, block: Block, reading: Reading, device: Device) -> Array:
         """float64[outputs, rows]."""
         margins = device.xp.empty((self.outputs, block.rows))
-        self.fill_margins(self.codes(block, reading, device), margins, device)
+        self.fill_margins(self.codes(block, reading, device), margins, device, block.base_margin)
         return margins
 
     def importances(self) -> np.ndarray:

@@ -1,6 +1,7 @@
 """The caller's side of growing trees: keeps the rounds that the long tasks finish."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -33,6 +34,10 @@ class Method(Protocol):
         """One worker's long task, which reports a MemoryPlan and then the Rounds after `done`."""
 
 
+class _Stopped(Exception):
+    """Ends the long tasks, once the caller has all the rounds that it wants."""
+
+
 class Training(Fit):
     def __init__(
         self,
@@ -41,17 +46,19 @@ class Training(Fit):
         tables: Sequence[Table],
         team: Team,
         checkpoint: Checkpoint | None,
-        watch: Callable[[int, np.ndarray], None],
+        watch: Callable[[int, np.ndarray], int | None],
+        start: Rounds | None = None,
     ) -> None:
-        """`watch` hears how many rounds are done, and the metrics of the latest ones."""
+        """`watch` hears how many rounds are done, and the metrics of the latest ones, and may
+        answer with a number of rounds to stop at. `start` has earlier trees, and no history."""
         super().__init__(tables, team, checkpoint)
         self.settings, self.binning, self._watch = settings, binning, watch
-        self._parts: list[Rounds] = []
+        self._parts: list[Rounds] = [] if start is None else [start]
         if checkpoint is not None:
             checkpoint.require_data(tables, binning.schema.names)
             if checkpoint.saved is not None:
                 ensemble = TreeModel.from_contents(checkpoint.saved).ensemble
-                self._parts.append(Rounds(ensemble, checkpoint.saved.arrays["history"]))
+                self._parts = [Rounds(ensemble, checkpoint.saved.arrays["history"])]
         self._count = sum(len(part.history) for part in self._parts)
 
     def _done(self) -> Rounds:
@@ -71,7 +78,15 @@ class Training(Fit):
     def keep(self, update: Rounds) -> None:
         self._parts.append(update)
         self._count += len(update.history)
-        self._watch(self._count, update.history)
+        if (wanted := self._watch(self._count, update.history)) is not None:
+            ensemble, history = self._done()
+            ensemble = ensemble.first_rounds(ensemble.rounds - len(history) + wanted)
+            self._parts = [Rounds(ensemble, history[:wanted])]
+            raise _Stopped
+
+    def _attempt(self) -> None:
+        with suppress(_Stopped):
+            super()._attempt()
 
     def kept(self) -> Contents | None:
         if not self._parts:
