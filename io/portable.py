@@ -66,6 +66,8 @@ class PortableTrees:
     trees: Callable[[], Iterator[Tree]]
     count: int
     edges: dict[int, np.ndarray]  # the bin edges of each numeric feature in use: float64 or int64
+    # In a model of sparse data: the features that had missing values beside their absent zeros.
+    sparse_with_missing: frozenset[int] | None = None
 
     def require_float64_to_do(self, consumer: str) -> None:
         for feature, edges in self.edges.items():

@@ -293,15 +293,6 @@ def test_cupy_in_gives_cupy_out():
         np.testing.assert_allclose(model.predict_proba(form).get(), wanted.predict_proba(X), 1e-6)
 
 
-def test_trees_refuse_what_only_linear_models_take():
-    X, y, _ = sparse_table(50, 3, 0.5)
-    trees = tw.BoostingClassifier(n_estimators=1)
-    with pytest.raises(TypeError, match="Sparse input is not supported by trees"):
-        trees.fit(X, y)
-    with pytest.raises(ValueError, match="Trees do not take a base_margin"):
-        trees.fit(tw.Dataset(X.toarray(), y, base_margin=y * 1.0))
-
-
 def test_a_missing_or_infinite_number_names_its_column(device, table):
     X, y, _ = table
     model, gap = tw.GLMRegressor(device=device).fit(X, y), X.index != 700

@@ -1,12 +1,21 @@
 """Raw values to byte codes."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from tallywood.kernels.cpu.keys import TILE, key_of, slice_columns
-from tallywood.kernels.cpu.threads import kernel, spread
+from tallywood.kernels.cpu.threads import inlined, kernel, spread
 from tallywood.kernels.records import MISSING, Array, Edges, row_bytes
+
+
+@inlined
+def code_of(value: Any, keys: Array, whole: bool, last: int) -> Any:
+    key, code = key_of(value, whole), 0
+    for bit in range(7, -1, -1):
+        code += np.int64(keys[np.uint64(code + (1 << bit) - 1)] < key) << bit
+    return last if key == MISSING else code
 
 
 @kernel
@@ -18,11 +27,8 @@ def _bin(
             feature = first_feature + column
             keys, whole, last = edges.keys[feature], edges.whole[feature], edges.last_code[feature]
             for row in range(tile, min(tile + TILE, stop)):
-                key = key_of(values[np.uint64(row), column], whole)
-                code = 0
-                for bit in range(7, -1, -1):
-                    code += np.int64(keys[np.uint64(code + (1 << bit) - 1)] < key) << bit
-                codes[np.uint64(row), feature] = last if key == MISSING else code
+                value = values[np.uint64(row), column]
+                codes[np.uint64(row), feature] = code_of(value, keys, whole, last)
 
 
 def bin_columns(groups: Sequence[Array], edges: Edges) -> Array:

@@ -5,8 +5,37 @@ from collections.abc import Sequence
 import numpy as np
 
 from tallywood.kernels.cpu.keys import TILE, key_of, slice_columns
-from tallywood.kernels.cpu.threads import kernel, spread
+from tallywood.kernels.cpu.threads import inlined, kernel, spread
 from tallywood.kernels.records import LARGEST_KEY, MISSING, Array, Regions
+
+_NO_GRIDS = np.empty((0, 3), np.int64)
+
+
+@inlined
+def _enter(
+    key: int, weight: int, first: int, stop: int, bounds: Array, grids: Array, cells: Array
+) -> None:
+    region, size = first, stop - first
+    while size > 1:
+        half = size >> 1
+        region += half * (bounds[np.uint64(region + half), 0] <= key)
+        size -= half
+    at = np.uint64(region)
+    if bounds[at, 0] <= key <= bounds[at, 1]:
+        if len(grids):
+            at = np.uint64((key >> grids[at, 0]) - grids[at, 1] + grids[at, 2])
+            cells[at, 2] += weight
+            cells[at, 0] = min(cells[at, 0], key)
+            cells[at, 1] = max(cells[at, 1], key)
+        elif key < cells[at, 0] or key > cells[at, 1]:
+            cells[at, 0] = min(cells[at, 0], key)
+            cells[at, 1] = max(cells[at, 1], key)
+
+
+def _blank_cells(size: int, units: Array | None) -> tuple[Array, Array]:
+    cells = np.zeros((size, 4), np.int64)
+    cells[:, 0], cells[:, 1] = LARGEST_KEY, MISSING
+    return cells, np.empty(0, np.int64) if units is None else units
 
 
 @kernel
@@ -23,21 +52,7 @@ def _visit(
             whole = regions.whole[feature]
             for row in range(tile, min(tile + 8 * TILE, len(values))):
                 key = key_of(values[row, column], whole)
-                region, size = first, stop - first
-                while size > 1:
-                    half = size >> 1
-                    region += half * (bounds[np.uint64(region + half), 0] <= key)
-                    size -= half
-                at = np.uint64(region)
-                if bounds[at, 0] <= key <= bounds[at, 1]:
-                    if len(grids):
-                        at = np.uint64((key >> grids[at, 0]) - grids[at, 1] + grids[at, 2])
-                        cells[at, 2] += units[row] if len(units) else 1
-                        cells[at, 0] = min(cells[at, 0], key)
-                        cells[at, 1] = max(cells[at, 1], key)
-                    elif key < cells[at, 0] or key > cells[at, 1]:
-                        cells[at, 0] = min(cells[at, 0], key)
-                        cells[at, 1] = max(cells[at, 1], key)
+                _enter(key, units[row] if len(units) else 1, first, stop, bounds, grids, cells)
 
 
 def count_cells(
@@ -48,9 +63,7 @@ def count_cells(
     A region's grid is (shift, base, offset): a key falls in cell (key >> shift) - base + offset.
     `units` are the rows' integer weights. `regions` and `grids` are host arrays.
     """
-    cells = np.zeros((size, 4), np.int64)
-    cells[:, 0], cells[:, 1] = LARGEST_KEY, MISSING
-    weights = np.empty(0, np.int64) if units is None else units
+    cells, weights = _blank_cells(size, units)
 
     def visit(start: int, stop: int) -> None:
         for values, feature in slice_columns(groups, start, stop):
@@ -62,5 +75,44 @@ def count_cells(
 
 def key_ranges(groups: Sequence[Array], regions: Regions) -> Array:
     """int64[regions, 2]: the lowest and highest key in each; the wrong way round if it has none."""
-    no_grids = np.empty((0, 3), np.int64)
-    return count_cells(groups, regions, no_grids, None, len(regions.bounds))[:, :2]
+    return count_cells(groups, regions, _NO_GRIDS, None, len(regions.bounds))[:, :2]
+
+
+@kernel
+def _visit_entries(
+    start: int,
+    stop: int,
+    entries: tuple[Array, Array, Array],
+    first: int,
+    regions: Regions,
+    grids: Array,
+    cells: Array,
+) -> None:
+    (places, values, units), (whole, starts, bounds) = entries, regions
+    for at in range(len(places)):
+        feature = places[at] - first
+        if (
+            np.uint64(feature - start) < np.uint64(stop - start)
+            and starts[feature] < starts[feature + 1]
+        ):
+            key, weight = key_of(values[at], whole[feature]), units[at] if len(units) else 1
+            _enter(key, weight, starts[feature], starts[feature + 1], bounds, grids, cells)
+
+
+def count_entries(
+    entries: tuple[Array, Array, Array | None],
+    first: int,
+    regions: Regions,
+    grids: Array | None,
+    size: int,
+) -> Array:
+    """As `count_cells`, for a sparse matrix's (columns, values, units) from column `first` on.
+
+    Without grids, a cell is a whole region, and only its keys are found.
+    """
+    places, values, units = entries
+    cells, weights = _blank_cells(size, units)
+    layout = first, regions, _NO_GRIDS if grids is None else grids, cells
+    features = len(regions.whole)
+    spread(_visit_entries, features, len(places) / features, (places, values, weights), *layout)
+    return cells

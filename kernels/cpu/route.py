@@ -18,7 +18,7 @@ def _goes_right(mask: Array, code: Any) -> Any:
 
 @kernel
 def _descend(
-    start: int, stop: int, columns: Array, at: Array, nodes: Array, step: Step
+    start: int, stop: int, columns: Array, at: Array, nodes: Array, step: Step, few: bool
 ) -> tuple[Array, Array]:
     """Moves rows to their children. Returns those in a smaller child, and each pair's count."""
     span = len(step.pair_of)
@@ -35,8 +35,13 @@ def _descend(
             for word in range(8):
                 masks[entry, word] = node.mask[word]
     picked = np.empty(stop - start + 1, np.int32)
-    count = 0
-    for index in range(start, stop):
+    count = moving = 0
+    for index in range(start, stop if few else start):  # finding them first is then quicker
+        rule = min(np.uint64(np.int64(at[np.uint64(index)]) - step.first_parent), np.uint64(span))
+        picked[np.uint64(moving)] = index
+        moving += rules[rule, 1] != 0
+    for turn in range(moving if few else stop - start):
+        index = picked[np.uint64(turn)] if few else start + turn
         row = np.uint64(index)
         here = np.int64(at[row])
         rule = min(np.uint64(here - step.first_parent), np.uint64(span))
@@ -88,7 +93,8 @@ def route(
     holds where each node's list may lie, as a start and a size; the caller sets the root's.
     """
     records = node_records(nodes)
-    jobs = [(*share, columns, at, records, step) for share in share_out(len(at), 4)]
+    few = bool(spans[step.pairs[:, 0], 1].sum() < 0.75 * len(at))
+    jobs = [(*share, columns, at, records, step, few) for share in share_out(len(at), 4)]
     picked, counts = zip(*run_each(_descend, jobs), strict=True)
     cursors = np.array(counts)
     _place(cursors, records, step, spans, lists.segments)

@@ -28,6 +28,11 @@ def kernel(function: Function) -> Function:
     return cast(Function, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
 
 
+def inlined(function: Function) -> Function:
+    """A part of a kernel's inner loop, where a call would count references to its arrays."""
+    return cast(Function, numba.njit(inline="always", error_model="numpy")(function))
+
+
 @cache
 def register_formula(formula: Callable[..., Any]) -> None:
     """Lets kernels call a plain Python formula."""

@@ -11,11 +11,7 @@ KERNEL bin_columns(const Column* columns, i64 features, i64 rows, i64 words, con
     const int feature = 8 * word + byte;
     if (feature >= features) break;
     const i64 key = key_of(columns[feature], row, whole[feature]);
-    int code = 0;
-#pragma unroll
-    for (int half = 128; half; half >>= 1)
-      if (keys[feature * 256 + code + half - 1] < key) code += half;
-    packed |= (u64)(key == MISSING ? last_code[feature] : code) << (8 * byte);
+    packed |= (u64)code_of(key, keys + feature * 256, last_code[feature]) << (8 * byte);
   }
   codes[row * words + word] = packed;
 }

@@ -89,7 +89,9 @@ def discover(ask: Ask, reading: Reading, max_bin: int, verify: bool) -> tuple[Bi
     """The binning, and the first pass's findings."""
     features = range(reading.width)
     net = make_net([_BY_SIGN] * reading.width, np.zeros(reading.width, bool))
-    questions, first = _first_look(ask, Questions(reading, net, None, 2.0**20, verify))
+    questions, first = _first_look(
+        ask, Questions(reading, net, None, 2.0**20, verify, count_stored=True)
+    )
     assert first.sketch is not None
     classes = _classes(first, reading) if reading.classes else None
 
@@ -119,7 +121,7 @@ def discover(ask: Ask, reading: Reading, max_bin: int, verify: bool) -> tuple[Bi
         if not recount and not any(map(len, bounds)):
             break
         net = make_net(bounds, whole)
-        found = ask(replace(questions, net=net, labels=recount))
+        found = ask(replace(questions, net=net, labels=recount, count_stored=False))
         if found.sketch is None or found.prints[:2] != first.prints[:2]:
             raise DataChanged
         for at, finer in enumerate(feature_cells(found.sketch, net)):
@@ -144,4 +146,4 @@ def discover(ask: Ask, reading: Reading, max_bin: int, verify: bool) -> tuple[Bi
     kinds[list(categories)] = CATEGORICAL
     known = tuple(map(categories.get, features))
     schema = Schema(reading.names, known, reading.missing, classes, _label_type(first, reading))
-    return Binning(schema, tuple(keys), whole, kinds), first
+    return Binning(schema, tuple(keys), whole, kinds, first.stored is not None), first

@@ -14,13 +14,16 @@ from numpy.typing import DTypeLike
 
 from tallywood.cluster.worker import Placement
 from tallywood.data.budget import Budget, Room
+from tallywood.data.packed_codes import packed_width
 from tallywood.data.store import Store
 from tallywood.data.table import Share
 from tallywood.data.tiers import Buffer, SpillFile, Tier, held_bytes
 from tallywood.device import Device
-from tallywood.kernels.records import Array
+from tallywood.kernels.records import Array, PackedCodes
+from tallywood.kernels.sparse_records import SparseCodes
 
 SCORED = ("margin", "target", "weight")  # what losses and metrics read
+_CODES = ("codes", "starts", "entries")  # the last two only on sparse pages
 _ALL = slice(None)
 _SLOTS = 3  # disk pages in transit: one in use while two are read
 
@@ -50,6 +53,7 @@ class Page(SimpleNamespace):
     """A page's arrays by name, as kernels can use them, with its `index` and its `rows`.
 
     With `codes` come `columns`: the same codes by feature, as a copy where there was room for one.
+    On a sparse page both are its SparseCodes, and on a packed one both are PackedCodes.
     """
 
     weight: Array = None
@@ -68,6 +72,8 @@ class Pages:
         self.store, self.state, self.device = store, state, device
         self.rows = [page.rows for page in store.pages]
         self.buffers = [dict(page.buffers) for page in store.pages]
+        homes = store.recipe.homes
+        self.homes = None if homes is None else device.upload(homes)
         self.slots: list[tuple[np.ndarray, Array]] = []
         self.state_spill: SpillFile | None = None
         self._resident: list[Page] | None = None
@@ -77,6 +83,10 @@ class Pages:
         if self.state_spill is not None:
             self.state_spill.close()
         del self.store
+
+    def code_bytes(self, features: int) -> int:
+        """The bytes that a row's codes take, before padding."""
+        return packed_width(features) if self.store.recipe.packed else features
 
     def in_tier(self, tier: Tier) -> bool:
         return any(buffer.tier is tier for page in self.buffers for buffer in page.values())
@@ -90,8 +100,13 @@ class Pages:
 
     def _view(self, index: int, staged: Mapping[str, Array]) -> Page:
         arrays = {name: buffer.array for name, buffer in self.buffers[index].items()} | dict(staged)
+        if self.homes is not None:
+            slab, starts, entries = (arrays.pop(name) for name in _CODES)
+            arrays["codes"] = arrays["columns"] = SparseCodes(slab, starts, entries, self.homes)
         if "columns" not in arrays and arrays.get("codes") is not None:
             arrays["columns"] = arrays["codes"].T
+        if self.store.recipe.packed:
+            arrays |= {name: PackedCodes(arrays.get(name)) for name in ("codes", "columns")}
         return Page(index=index, rows=self.rows[index], **arrays)
 
     def scan(self, *read: str, write: Sequence[str] = (), only: slice = _ALL) -> Iterator[Page]:
@@ -106,6 +121,7 @@ class Pages:
         return iter(self._resident[only])
 
     def _stream(self, read: Sequence[str], write: Sequence[str], only: slice) -> Iterator[Page]:
+        read = [*read, *_CODES] if "codes" in read else read
         names = dict.fromkeys([*read, *write])
         on_disk = {
             index: {
@@ -183,7 +199,7 @@ def _claims(tables: Sequence[Pages]) -> list[_Claim]:
             }
             claims += [_Claim(table, page, name, size) for name, size in sizes.items()]
     # Pages' codes outweigh their state, and validation pages are read once a round.
-    return sorted(claims, key=lambda claim: (claim.table is not tables[0], claim.name == "codes"))
+    return sorted(claims, key=lambda claim: (claim.table is not tables[0], claim.name in _CODES))
 
 
 def arrange(
@@ -226,6 +242,7 @@ def arrange(
         room = Room(left)
         tiers = place(room)
 
+    features = features and tables[0].code_bytes(features)
     copies = _plan_columns(tables[0], dict(zip(claims, tiers, strict=True)), room, features)
     moves = [
         (c.table.buffers[c.page].get(c.name), tier) for c, tier in zip(claims, tiers, strict=True)
@@ -252,7 +269,7 @@ def _plan_columns(
     """The copies by column still to make. Those that no longer fit are dropped."""
     wanted = {}
     for claim, tier in tiers.items():
-        if features and claim.table is table and claim.name == "codes":
+        if features and table.homes is None and claim.table is table and claim.name == "codes":
             size = features * table.rows[claim.page]
             fits = room.left.get(tier, 0) >= size and room.take(size, tier) is tier
             kept = table.buffers[claim.page].get("columns")

@@ -56,6 +56,12 @@ class Schema:
         )
         return replace(reading, known=(*self.categories, self.classes))
 
+    def require_numeric(self, reading: Reading) -> None:
+        if self.categories.count(None) < self.width:
+            at = next(at for at, labels in enumerate(self.categories) if labels is not None)
+            name = reading.describe(at)
+            raise ValueError(f"{name} is categorical, which a sparse matrix cannot hold")
+
     def encode(self, block: Block, reading: Reading, device: Device) -> list[Array]:
         """The features as 2-D numbers. A category is its place, and an unknown one is NaN."""
         encoded, feature = [], 0
@@ -135,6 +141,7 @@ class Binning:
     keys: tuple[np.ndarray, ...]  # each feature's edges; see kernels.records.MISSING
     whole: np.ndarray  # bool[features]: integers beyond 2^53, whose keys are themselves
     kinds: np.ndarray  # NUMERIC, NUMERIC_WITH_MISSING or CATEGORICAL
+    sparse: bool = False  # learned from a sparse matrix, which only exports care about
 
     @staticmethod
     def category_keys(count: int) -> np.ndarray:
@@ -143,6 +150,12 @@ class Binning:
     @cached_property
     def bins(self) -> np.ndarray:
         return np.asarray(np.add([len(keys) + 1 for keys in self.keys], self.kinds != NUMERIC))
+
+    @cached_property
+    def zero_codes(self) -> np.ndarray:
+        """The code of an entry that a sparse matrix leaves out."""
+        below = [np.searchsorted(keys, 0) for keys in self.keys]
+        return np.array(self.bins - 1 if self.schema.missing == 0 else below, np.uint8)
 
     def thresholds(self, feature: int) -> np.ndarray:
         """The highest value of each bin but the last, as float64 or (for `whole`) int64."""
@@ -168,14 +181,15 @@ class Binning:
             "whole_features": self.whole,
             "feature_kinds": self.kinds,
         }
-        return Contents({"schema": self.schema.to_header()}, arrays)
+        return Contents({"schema": self.schema.to_header(), "sparse": self.sparse}, arrays)
 
     @classmethod
     def from_contents(cls, contents: Contents) -> "Binning":
         header, arrays = contents
         keys = np.split(arrays["edge_keys"].astype(np.int64), np.cumsum(arrays["edge_counts"])[:-1])
         whole, kinds = arrays["whole_features"].astype(bool), arrays["feature_kinds"]
-        binning = cls(Schema.from_header(header["schema"]), tuple(keys), whole, kinds)
+        schema, sparse = Schema.from_header(header["schema"]), bool(header.get("sparse"))
+        binning = cls(schema, tuple(keys), whole, kinds, sparse)
         consistent = len(keys) == len(whole) == len(kinds) == binning.schema.width
         known = np.isin(kinds, (NUMERIC, NUMERIC_WITH_MISSING, CATEGORICAL)).all()
         if not (consistent and known and binning.bins.max() <= 256):

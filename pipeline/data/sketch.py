@@ -6,10 +6,12 @@ then join whole, so the result is a function of the rows alone.
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
+from tallywood.data.sparse import SparseRows, row_of_entries
 from tallywood.device import Device, to_host
 from tallywood.kernels.cpu.keys import slice_columns
 from tallywood.kernels.cpu.threads import kernel
@@ -17,6 +19,7 @@ from tallywood.kernels.records import Array, Regions
 
 CELLS = 2**14  # for one feature in one pass
 _FEATURES_AT_ONCE = 64
+_SPARSE_CELLS_AT_ONCE = 2**21
 
 
 class Net(NamedTuple):
@@ -64,25 +67,73 @@ def _grids(ranges: Array, resolution: Array) -> tuple[Array, Array]:
     return grids, starts
 
 
+def _some_regions(net: Net, first: int, stop: int) -> tuple[Regions, slice]:
+    """Those of a range of features, and where they lie among all."""
+    whole, starts, bounds = net.regions
+    span = slice(starts[first], starts[stop])
+    return Regions(whole[first:stop], starts[first : stop + 1] - span.start, bounds[span]), span
+
+
+def _occupied(cells: Array, starts: np.ndarray, device: Device) -> Sketch:
+    occupied = device.xp.flatnonzero(cells[:, 2])
+    kept = np.searchsorted(to_host(occupied), starts)
+    return Sketch(kept, to_host(cells[:, :3][occupied]))
+
+
+def _side_by_side(parts: Sequence[Sketch]) -> Sketch:
+    counts = np.concatenate([[0], *(np.diff(part.starts) for part in parts)])
+    cells = np.concatenate([np.empty((0, 3), np.int64), *(part.cells for part in parts)])
+    return Sketch(np.cumsum(counts), cells)
+
+
 def sketch_block(groups: Sequence[Array], units: Array | None, net: Net, device: Device) -> Sketch:
-    whole, region_starts, bounds = net.regions
-    counts, found = [np.zeros(1, np.int64)], [np.empty((0, 3), np.int64)]
-    for first in range(0, len(whole), _FEATURES_AT_ONCE):
-        stop = min(first + _FEATURES_AT_ONCE, len(whole))
-        span = slice(region_starts[first], region_starts[stop])
+    features, parts = len(net.regions.whole), []
+    for first in range(0, features, _FEATURES_AT_ONCE):
+        stop = min(first + _FEATURES_AT_ONCE, features)
+        regions, span = _some_regions(net, first, stop)
         if span.start == span.stop:
             continue
         columns = [values for values, _ in slice_columns(groups, first, stop)]
-        regions = Regions(
-            whole[first:stop], region_starts[first : stop + 1] - span.start, bounds[span]
-        )
         ranges = np.ascontiguousarray(to_host(device.kernels.key_ranges(columns, regions)))
         grids, starts = _grids(ranges, net.resolution[span])
         cells = device.kernels.count_cells(columns, regions, grids, units, int(starts[-1]))
-        occupied = device.xp.flatnonzero(cells[:, 2])
-        found.append(to_host(cells[:, :3][occupied]))
-        counts.append(np.diff(np.searchsorted(to_host(occupied), starts)))
-    return Sketch(np.cumsum(np.concatenate(counts)), np.concatenate(found))
+        parts.append(_occupied(cells, starts, device))
+    return _side_by_side(parts)
+
+
+def sketch_sparse(
+    rows: SparseRows, units: Array | None, absent: int, net: Net, device: Device
+) -> Sketch:
+    """The sketch of the dense table, in which absent entries have the key `absent`.
+
+    That key is either a region of its own, in a net that covers all keys, or in no region.
+    """
+    xp, count = device.xp, device.primitives("cells").count_entries
+    total = len(rows.starts) - 1 if units is None else int(units.sum())
+    own_units = None if units is None else units[row_of_entries(rows.starts, device)]
+    entries, (_, region_starts, bounds) = (rows.places, rows.values, own_units), net.regions
+    ranges = to_host(count(entries, 0, net.regions, None, len(bounds)))[:, :2].copy()
+    holds_absent = (bounds == absent).all(axis=1)
+    ranges[holds_absent] = absent
+    batches = _grids(ranges, net.resolution)[1][region_starts[:-1]] // _SPARSE_CELLS_AT_ONCE
+    parts = []
+    for first, stop in pairwise(
+        [0, *(np.flatnonzero(np.diff(batches)) + 1).tolist(), len(batches)]
+    ):
+        regions, span = _some_regions(net, first, stop)
+        grids, starts = _grids(ranges[span], net.resolution[span])
+        if not starts[-1]:
+            parts.append(Sketch(starts, np.empty((0, 3), np.int64)))
+            continue
+        cells = count(entries, first, regions, grids, int(starts[-1]))
+        if holds_absent.any():
+            ends = device.upload(starts[regions.starts[1:]] - 1)
+            running = xp.concatenate([xp.zeros(1, np.int64), xp.cumsum(cells[:, 2])[ends]])
+            at = device.upload(starts[:-1][holds_absent[span]])
+            cells[at, :2] = absent
+            cells[at, 2] += total - xp.diff(running)
+        parts.append(_occupied(cells, starts, device))
+    return _side_by_side(parts)
 
 
 @kernel

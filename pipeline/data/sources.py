@@ -64,10 +64,9 @@ class Source:
     def reading(
         self, names: tuple[str, ...] | None, missing: float, *, classes: bool, linear: bool = False
     ) -> Reading:
-        if self.is_sparse and not linear:
-            raise TypeError(
-                "Sparse input is not supported by trees: pass dense data, such as X.toarray(), or "
-                "use a linear model"
+        if self.width > MAX_FEATURES and not linear:
+            raise ValueError(
+                f"The data has {self.width:,} features; the limit for trees is {MAX_FEATURES:,}"
             )
         target, weight = self.name_of(self.target, "y"), self.name_of(self.weight, "sample_weight")
         return Reading(names, len(names) if names else self.width, missing, classes, target, weight)

@@ -1,14 +1,14 @@
 """Rows of a SciPy or CuPy sparse matrix, as plain arrays on a device."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from scipy.sparse import issparse
 
-from tallywood.data.columns import as_floats, as_numbers
-from tallywood.device import Device
+from tallywood.data.columns import as_floats, as_numbers, blank_value
+from tallywood.device import Device, to_host
 from tallywood.kernels.records import Array
 
 
@@ -20,10 +20,24 @@ def row_count(data: Any) -> int:
     return int(data.shape[0]) if is_sparse(data) else len(data)
 
 
+def csr_rows(csr: Any, start: int, stop: int) -> Any:
+    """A view of some rows. The libraries' own slices copy the entries, and slowly."""
+    starts = csr.indptr[start : stop + 1]
+    low, high = int(starts[0]), int(starts[-1])
+    part = type(csr)((len(starts) - 1, csr.shape[1]), dtype=csr.dtype)
+    part.data, part.indices, part.indptr = csr.data[low:high], csr.indices[low:high], starts - low
+    return part
+
+
+def working_row_bytes(matrix: Any) -> int:
+    """What a row's entries take while a block of them is read."""
+    return int(32 * matrix.nnz // max(matrix.shape[0], 1))
+
+
 @dataclass(frozen=True, eq=False)
 class SparseRows:
     starts: Array  # int64[rows + 1], from 0
-    places: Array  # int32[stored]: the columns
+    places: Array  # int32[stored]: the columns, ascending within a row
     values: Array  # float32 or float64 [stored]
 
     @classmethod
@@ -33,10 +47,21 @@ class SparseRows:
         stored = int(starts[-1])
         places, values = device.upload(csr.indices[:stored]), as_numbers(csr.data[:stored], device)
         # Kernels index with these, and the libraries' constructors do not check them.
-        if bool((starts[1:] < starts[:-1]).any() | (starts[0] != 0)) or (
-            stored and not 0 <= int(places.min()) <= int(places.max()) < matrix.shape[1]
+        if (
+            bool((starts[1:] < starts[:-1]).any() | (starts[0] != 0))
+            or not len(places) == len(values) == stored
+            or (stored and not 0 <= int(places.min()) <= int(places.max()) < matrix.shape[1])
         ):
             raise ValueError("The sparse matrix has indices outside its shape, or out of order")
+        ascending = device.xp.ones(stored + 1, bool)
+        ascending[1:-1] = places[1:] > places[:-1]
+        ascending[starts] = True
+        if not bool(ascending.all()):
+            # A new matrix, so that the user's is left as it is and no cached flag is believed.
+            csr = type(csr)((csr.data, csr.indices, csr.indptr), shape=csr.shape, copy=True)
+            csr.sum_duplicates()
+            starts, places = as_numbers(csr.indptr, device), device.upload(csr.indices)
+            values = as_numbers(csr.data, device)
         values = values if values.dtype.kind == "f" else as_floats(values, device)
         contiguous = device.xp.ascontiguousarray
         return cls(contiguous(starts), contiguous(places, np.int32), contiguous(values))
@@ -58,6 +83,14 @@ class SparseRows:
         starts = self.starts[first : last + 1] - low
         return SparseRows(starts, self.places[low:high], self.values[low:high])
 
+    def blanked(self, missing: float, device: Device) -> "SparseRows":
+        return replace(self, values=blank_value(self.values, missing, device))
+
+    def column_counts(self, width: int, device: Device) -> np.ndarray:
+        if not len(self.places):
+            return np.zeros(width, np.int64)
+        return to_host(device.xp.bincount(self.places, minlength=width))
+
     def take(self, rows: Array, device: Device) -> "SparseRows":
         xp = device.xp
         lengths = self.starts[rows + 1] - self.starts[rows]
@@ -68,4 +101,6 @@ class SparseRows:
 
 
 def row_of_entries(starts: Array, device: Device) -> Array:
+    if not device.is_gpu:  # CuPy's `repeat` takes no array of counts
+        return np.repeat(np.arange(len(starts) - 1), np.diff(starts))
     return device.xp.searchsorted(starts, device.xp.arange(int(starts[-1])), side="right") - 1

@@ -15,7 +15,7 @@ from tallywood.kernels.records import Array
 Arrays = dict[str, Array]  # by name, each with a row for each row
 
 
-def _concatenate(pieces: Sequence[Arrays], device: Device) -> Iterator[tuple[str, Array]]:
+def concatenate(pieces: Sequence[Arrays], device: Device) -> Iterator[tuple[str, Array]]:
     for name in pieces[0]:
         yield name, device.xp.concatenate([piece[name] for piece in pieces])
 
@@ -28,7 +28,9 @@ class Recipe(NamedTuple):
     row_bytes: int  # of a page's arrays and of the state that training will add
     verify: bool  # take fingerprints
     # A page's arrays, from slices of what `convert` gave.
-    join: Callable[[Sequence[Arrays], Device], Iterator[tuple[str, Array]]] = _concatenate
+    join: Callable[[Sequence[Arrays], Device], Iterator[tuple[str, Array]]] = concatenate
+    homes: Array | None = None  # for pages of SparseCodes
+    packed: bool = False  # pages of PackedCodes
 
 
 class Run(NamedTuple):
@@ -67,7 +69,7 @@ class Store:
             if index in self.partitions:  # Dask may run a task twice
                 return
             self.partitions[index] = None
-        reading, convert, _, verify, _ = self.recipe
+        reading, convert, _, verify, *_ = self.recipe
         device, prints = self.placement.device(alone=False), Fingerprint()
         with device.active():
             for block in read_blocks(partition, reading, device, self._budget.block_bytes):

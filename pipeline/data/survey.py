@@ -15,7 +15,7 @@ from tallywood.data.budget import Budget
 from tallywood.data.categories import CAPACITY, Tally, merge_tallies, tally_text
 from tallywood.data.columns import Label, Text
 from tallywood.data.fingerprint import Fingerprint, concatenated, fingerprint
-from tallywood.data.sketch import Net, Sketch, merge_sketches, sketch_block
+from tallywood.data.sketch import Net, Sketch, merge_sketches, sketch_block, sketch_sparse
 from tallywood.data.sparse import SparseRows
 from tallywood.device import Device
 from tallywood.kernels.records import MISSING, Array
@@ -32,6 +32,7 @@ class Questions:
     unit: float  # integer weights are the rows' weights times this
     verify: bool  # take fingerprints
     capacity: int = CAPACITY  # how many labels of a column are counted exactly
+    count_stored: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Findings:
     prints: Fingerprint = field(default_factory=Fingerprint)
     label_types: frozenset[str | None] = frozenset()
     feature_bytes: int = 0  # the most that a block's rows took each, as numbers and places
+    stored: np.ndarray | None = None  # of sparse rows: the entries in each column
 
 
 def _feature_bytes(block: Block) -> int:
@@ -57,10 +59,15 @@ def _feature_bytes(block: Block) -> int:
 
 
 def _sketch(
-    block: Block, units: Array | None, net: Net, device: Device
+    block: Block, units: Array | None, net: Net, missing: float, device: Device
 ) -> tuple[Sketch, frozenset[int]]:
     """Also the features that hold floats."""
     xp = device.xp
+    if isinstance(sparse := block.groups[0], SparseRows):
+        rows, absent = sparse.blanked(missing, device), MISSING if missing == 0 else 0
+        return sketch_sparse(rows, units, absent, net, device), frozenset(
+            range(len(net.regions.whole))
+        )
     nothing = xp.broadcast_to(xp.full((1, 1), np.nan, np.float32), (block.rows, 1))
     numbers = [nothing if isinstance(group, Text) else group for group in block.groups]
     is_float = [group.dtype.kind == "f" for group in numbers for _ in range(group.shape[1])]
@@ -81,8 +88,12 @@ def _survey_block(block: Block, questions: Questions, device: Device) -> Finding
         if isinstance(group, Text):
             texts[feature] = group
         feature += 1 if isinstance(group, Text | SparseRows) else group.shape[1]
-    net = questions.net
-    sketch, floats = (None, frozenset[int]()) if net is None else _sketch(block, units, net, device)
+    net, reading = questions.net, questions.reading
+    sketch, floats = (
+        (None, frozenset[int]())
+        if net is None
+        else _sketch(block, units, net, reading.missing, device)
+    )
     only = questions.labels
     tallies = {
         column: tally_text(
@@ -93,7 +104,10 @@ def _survey_block(block: Block, questions: Questions, device: Device) -> Finding
     }
     prints = fingerprint(block, device) if questions.verify else Fingerprint()
     kinds, size = frozenset([block.label_type]), _feature_bytes(block)
-    return Findings(block.rows, heaviest, sketch, tallies, floats, prints, kinds, size)
+    stored = None
+    if isinstance(sparse := block.groups[0], SparseRows) and questions.count_stored:
+        stored = sparse.column_counts(reading.width, device)
+    return Findings(block.rows, heaviest, sketch, tallies, floats, prints, kinds, size, stored)
 
 
 def _merge(questions: Questions, *parts: Findings) -> Findings:
@@ -109,6 +123,7 @@ def _merge(questions: Questions, *parts: Findings) -> Findings:
                 )
             )
         }
+        stored = [part.stored for part in (first, second) if part.stored is not None]
         return Findings(
             first.rows + second.rows,
             max(first.heaviest, second.heaviest),
@@ -118,6 +133,7 @@ def _merge(questions: Questions, *parts: Findings) -> Findings:
             concatenated([first.prints, second.prints]),
             first.label_types | second.label_types,
             max(first.feature_bytes, second.feature_bytes),
+            np.sum(stored, axis=0) if stored else None,
         )
 
     return reduce(merge, parts)

@@ -14,7 +14,7 @@ from tallywood.data.blocks import Block, Partition, Reading, read_blocks
 from tallywood.data.budget import Budget
 from tallywood.data.schema import Schema
 from tallywood.data.sources import DaskSource, FileSource, Source, is_dask_array
-from tallywood.data.sparse import row_count
+from tallywood.data.sparse import is_sparse, row_count, working_row_bytes
 from tallywood.device import Device, is_on_gpu, to_host
 from tallywood.io.model_file import Contents
 from tallywood.io.part import FilePart
@@ -65,9 +65,10 @@ class _Predictor:
             small = rows * self.reading.width <= _SMALL_CELLS
             size = 2**30 if small else Budget.measure(self.placement, device).block_bytes
             # Wide answers, such as SHAP values, take their share of the block.
-            size = (
-                size * self.reading.width // (self.reading.width + len(self.output.columns or ()))
+            cells = (
+                6 + working_row_bytes(features) // 8 if is_sparse(features) else self.reading.width
             )
+            size = size * cells // (cells + len(self.output.columns or ()))
             partition = Partition(features, base_margin=self.margin_column or base_margin)
             blocks = read_blocks(partition, self.reading, device, size)
             parts = (self.output.compute(block, self.reading, device) for block in blocks)

@@ -8,6 +8,7 @@ import pandas as pd
 
 from tallywood.data.schema import Binning
 from tallywood.io.portable import PortableTrees, Signature, Tree
+from tallywood.kernels.records import NUMERIC
 from tallywood.trees.ensemble import Ensemble
 from tallywood.trees.model import TreeModel
 
@@ -95,4 +96,6 @@ def portable(model: TreeModel, signature: Signature) -> PortableTrees:
 
     used = np.unique(ensemble.nodes["feature"][~np.isnan(thresholds)]).tolist()
     edges = {feature: model.binning.thresholds(feature) for feature in used}
-    return PortableTrees(signature, trees, len(ensemble.sizes) * columns, edges)
+    gappy = frozenset(np.flatnonzero(model.binning.kinds != NUMERIC).tolist())
+    count = len(ensemble.sizes) * columns
+    return PortableTrees(signature, trees, count, edges, gappy if model.binning.sparse else None)

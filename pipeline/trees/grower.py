@@ -96,6 +96,8 @@ class Grower:
             pages.code_bytes(len(features))
         )
         self._bins = int(features[:, 1].max())
+        limit = settings.max_leaves, settings.max_depth, settings.best_first
+        self._limit = LeafLimit(*limit) if settings.max_leaves else None
         self.root = self._upload(root_step(settings.max_depth))
         planned = planned_steps(settings.max_depth) if capacity.planned else ()
         self.planned = [self._upload(step) for step in planned]
@@ -132,13 +134,18 @@ class Grower:
         paths, bounds = doubled(self.rules.paths), doubled(self.rules.bounds)
         self.rules = self.rules._replace(paths=paths, bounds=bounds)
 
-    def _steps(self, limit: LeafLimit | None) -> Iterator[Step]:
-        yield from self.planned
-        if not self.capacity.planned:
-            for step in steps_as_needed(self.settings.max_depth, self.capacity, self.read, limit):
-                while step.first_child + 2 * len(step.pairs) > len(self.nodes):
-                    self._double_nodes()
-                yield self._upload(step)
+    def _steps(self) -> Iterator[Step]:
+        if self.capacity.planned:
+            yield from self.planned
+            return
+        if self._limit and self.capacity.roomy:
+            steps = self._limit.steps(self.capacity.slots, self.read)
+        else:
+            steps = steps_as_needed(self.settings.max_depth, self.capacity, self.read, self._limit)
+        for step in steps:
+            while step.first_child + 2 * len(step.pairs) > len(self.nodes):
+                self._double_nodes()
+            yield self._upload(step)
 
     def grow(self, loss: Callable[[Page], RowLoss]) -> Array:
         """The tree's nodes, until the next call. Each row's `at` is left on its way to a leaf."""
@@ -150,7 +157,7 @@ class Grower:
 
         settings, sampled = self.settings, self.settings.subsample < 1
         if sampled or self.rules.active:
-            self._restrict.begin_tree(self.features, self.rules)
+            self.draw_features()
 
         def begin(page: Page, lane: Lane) -> None:
             kernels.quantise(loss(page), self.scale, page.low, page.high)
@@ -163,19 +170,21 @@ class Grower:
         self.lanes.each(self.pages.scan(*read, "codes", "number", write=written), begin)
         self.search(self.root)
         size = 1
-        limit = LeafLimit(settings.max_leaves, settings.best_first) if settings.max_leaves else None
-        for step in self._steps(limit):
+        for step in self._steps():
             pages = self.pages.scan("codes", "at", "low", "high", write=["at"])
             self.lanes.each(pages, partial(self._descend, step))
             self.search(step)
             size = step.first_child + 2 * len(step.pairs)
         homes = None
-        if limit:
-            features, homes = self.device.upload(limit.cut())
+        if self._limit:
+            features, homes = self.device.upload(self._limit.cut())
             self.nodes.view(np.int32)[:size, _FEATURE] = features
-        for page in self.pages.scan("at", write=["at"]) if limit or sampled else ():
+        for page in self.pages.scan("at", write=["at"]) if self._limit or sampled else ():
             self._restrict.renumber(page.at, size, homes)
         return self.nodes[:size]
+
+    def draw_features(self) -> None:
+        self._restrict.begin_tree(self.features, self.rules)
 
     def _descend(self, step: Step, page: Page, lane: Lane) -> None:
         self.route(step, page, lane)
