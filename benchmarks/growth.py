@@ -1,6 +1,6 @@
 """Time a tree under each growth policy, sampling mode and constraint, beside the peers.
 
-python benchmarks/growth.py [leaves] [modes] [narrow]    on one GPU
+python benchmarks/growth.py [leaves] [narrow] [modes] [lightgbm]    on one GPU
 python benchmarks/growth.py cpu
 """
 
@@ -32,7 +32,7 @@ MODES = {
 
 def a_tree(train, trees):
     """Milliseconds a tree after a warm-up, and the model. Every `train` waits for its device."""
-    train(2)
+    train(3)
     began = time.perf_counter()
     model = train(trees)
     return (time.perf_counter() - began) / trees * 1e3, model
@@ -82,11 +82,9 @@ class Race:
         return own
 
 
-def leaves():
-    for shape in ("year", "higgs"):
-        Race("cuda", *SHAPES[shape]).run(
-            f"{shape}, 255 leaves", LEAF_WISE, 40, "xgboost", "lightgbm"
-        )
+def leaves(*peers):
+    for shape in ("higgs", "year"):
+        Race("cuda", *SHAPES[shape]).run(f"{shape}, 255 leaves", LEAF_WISE, 50, "xgboost", *peers)
 
 
 def modes():
@@ -100,7 +98,7 @@ def narrow():
     from tallywood.data.tiers import held_bytes
     from tallywood.device import resolve_device
 
-    for shape in ("year", "higgs", "epsilon"):
+    for shape in ("higgs", "year", "epsilon"):
         found = []
         for max_bin in (256, 16):
             race = Race("cuda", *SHAPES[shape], max_bin)
@@ -118,7 +116,8 @@ def cpu():
 
 if __name__ == "__main__":
     jobs = {"leaves": leaves, "modes": modes, "narrow": narrow, "cpu": cpu}
-    chosen = sys.argv[1:] or ["leaves", "modes", "narrow"]
+    jobs["lightgbm"] = lambda: leaves("lightgbm")
+    chosen = sys.argv[1:] or ["lightgbm", "narrow", "modes"]
     if chosen != ["cpu"]:
         print(__import__("cupy").cuda.runtime.getDeviceProperties(0)["name"].decode(), end=", ")
     print(f"{CPU_COUNT} cores, XGBoost {xgb.__version__}")

@@ -10,6 +10,7 @@ from tallywood.kernels.records import LOW_BITS, Array, Lists, PackedCodes
 _TILE = 4096
 _LINE = 8  # 64-bit words of codes in a cache line
 _AHEAD = 24
+_PICKED_ROWS = 64
 _NO_ROWS = np.empty(0, np.int32)
 
 
@@ -31,6 +32,22 @@ def _tally_word(codes: Array, terms: Array, size: int, features: Array, sums: Ar
 
 
 @kernel
+def _pick(
+    codes: Array, rows: Array, tile: int, size: int, chosen: Array, packed: bool, gathered: Array
+) -> None:
+    """Gathers the chosen features' codes as if they lay side by side."""
+    out, mask = gathered.view(np.uint8), 15 if packed else 255
+    for first in range(0, size, _PICKED_ROWS):
+        for place in range(len(chosen)):
+            column, shift = np.uint64(chosen[place] >> packed), 4 * (chosen[place] & packed)
+            word, byte = np.uint64(place >> 3), place & 7
+            for index in range(first, min(first + _PICKED_ROWS, size)):
+                at = np.uint64(tile + index)
+                row = np.uint64(rows[at]) if len(rows) else at
+                out[word, np.uint64(8 * index + byte)] = codes[row, column] >> shift & mask
+
+
+@kernel
 def _tally(
     start: int,
     stop: int,
@@ -42,32 +59,25 @@ def _tally(
     words, features, rows, low, high, picked, packed = table
     terms = np.empty((min(_TILE, stop - start), 2), np.int64)
     gathered = np.empty((_LINE, len(terms) + 8), np.int64)  # padded, so lines do not alias
-    codes, gathered_codes = words.view(np.uint8), gathered.view(np.uint8)
     for line in range(first_word, stop_word, _LINE):
         width = min(_LINE, stop_word - line)
-        chosen = features[8 * line : 8 * (line + width), 3].astype(np.int64)
-        columns, shifts = (chosen >> packed).astype(np.uint64), 4 * (chosen & packed)
-        mask = 15 if packed else 255
-        ahead = np.int64(columns[0]) // 8 if picked else line
+        whole_words = 0 if picked else width
         for tile in range(start, stop, _TILE):
             size = min(_TILE, stop - tile)
             for index in range(size):
                 at, soon = np.uint64(tile + index), min(tile + index + _AHEAD, stop - 1)
                 row = np.uint64(rows[at]) if len(rows) else at
-                prefetch(words, (rows[soon] if len(rows) else soon) * words.shape[1] + ahead)
+                prefetch(words, (rows[soon] if len(rows) else soon) * words.shape[1] + line)
                 g, h = np.int64(low[at, 0]), np.int64(low[at, 1])
                 if h < 0:
                     g += np.int64(high[row, 0]) << LOW_BITS
                     h += (np.int64(high[row, 1]) << LOW_BITS) + (1 << 31)
                 terms[index, 0], terms[index, 1] = g, h
-                if picked:
-                    for place in range(len(columns)):
-                        byte = np.uint64(8 * index + (place & 7))
-                        code = codes[row, columns[place]] >> shifts[place] & mask
-                        gathered_codes[np.uint64(place >> 3), byte] = code
-                else:
-                    for word in range(width):
-                        gathered[word, index] = words[row, np.uint64(line + word)]
+                for word in range(whole_words):
+                    gathered[word, index] = words[row, np.uint64(line + word)]
+            if picked:
+                chosen = features[8 * line : 8 * (line + width), 3]
+                _pick(words.view(np.uint8), rows, tile, size, chosen, packed, gathered)
             for word in range(width):
                 first = 8 * (line + word)
                 _tally_word(gathered[word], terms, size, features[first : first + 8], sums)

@@ -9,6 +9,7 @@ from tallywood.kernels.cpu.threads import kernel, run_each, share_out, spread
 from tallywood.kernels.records import Array, Lists, Step, node_records
 
 _AT_ROOT = np.empty(0, np.uint8)
+_TILE = 1024
 
 
 @kernel
@@ -108,18 +109,26 @@ def route(
 def _add_leaves(
     start: int, stop: int, columns: Array, nodes: Array, at: Array, margin: Array
 ) -> None:
-    for index in range(start, stop):
-        row = np.uint64(index)
-        node = nodes[np.uint64(at[row]) if len(at) else np.uint64(0)]
-        value = node.value
-        while node.feature >= 0:
-            side = _goes_right(node.mask, code_at(columns, np.uint32(node.feature), row))
-            if node.left == 0:
-                value = (node.left_value, node.right_value)[side]
-                break
-            node = nodes[np.uint64(node.left + side)]
-            value = node.value
-        margin[row] += value
+    # Rows with further to go take one level a turn, so that their loads overlap.
+    walking = np.empty((_TILE + 1, 2), np.uint32)
+    for tile in range(start, stop, _TILE):
+        size, first = min(_TILE, stop - tile), True
+        while size:
+            count = 0
+            for index in range(size):
+                row = np.uint64(tile + index) if first else np.uint64(walking[index, 0])
+                begin = np.uint32(at[row]) if len(at) else np.uint32(0)
+                node = nodes[begin if first else walking[index, 1]]
+                if node.feature < 0:
+                    margin[row] += node.value
+                    continue
+                side = _goes_right(node.mask, code_at(columns, np.uint32(node.feature), row))
+                if node.left:
+                    walking[count, 0], walking[count, 1] = row, node.left + side
+                    count += 1
+                else:
+                    margin[row] += (node.left_value, node.right_value)[side]
+            size, first = count, False
     at[start:stop] = 0
 
 

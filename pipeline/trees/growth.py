@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tallywood.kernels.records import MAX_PAIRS, Step
-from tallywood.trees.leaf_limit import LeafLimit
+from tallywood.trees.leaf_limit import LeafLimit, pair_places
 
 UNLIMITED = 2**30  # a depth
 _HALVINGS = 63  # of a 64-bit hessian sum
@@ -16,7 +16,7 @@ class Capacity(NamedTuple):
     pairs: int  # fresh histograms in one step
     slots: int  # kept histograms
     planned: bool  # the whole tree fits, so its steps are known beforehand
-    whole_levels: bool = False  # all that a limit on the leaves lets a level have fits one step
+    roomy: bool = False  # all the nodes that a limit on the leaves can want at once fit one step
 
 
 def least_histograms(max_depth: int) -> int:
@@ -28,10 +28,11 @@ def choose_capacity(
 ) -> Capacity:
     """`histograms` is how many there is memory for, and at least `least_histograms`."""
     widest = 2 ** min(max(max_depth - 2, 0), 40)  # pairs in the last level that is searched
-    if max_leaves:  # a level's splits have nearly as many above them
-        widest = min(widest, max(max_leaves // 2, 1))
-        if widest <= MAX_PAIRS and 3 * widest <= histograms:
-            return Capacity(widest, 2 * widest, planned=False, whole_levels=True)
+    if max_leaves:
+        wanted = max(max_leaves // 2, 1)  # none lies above another, and those above are split too
+        if wanted <= MAX_PAIRS and 3 * wanted <= histograms:
+            return Capacity(wanted, 2 * wanted, planned=False, roomy=True)
+        widest = min(widest, wanted)
     elif max_depth <= planned_depth and 2 * widest <= histograms:
         return Capacity(widest, widest, planned=True)
     reserve = least_histograms(max_depth) - 1
@@ -81,12 +82,12 @@ def steps_as_needed(
     free, reserve = list(range(1, capacity.slots)), min(max_depth, _HALVINGS)
     stack: list[_Waiting] = []
     first, slots, depth = 0, np.zeros(1, np.int32), 0
-    parents = slots[:0]
+    table = np.empty((0, 3), np.int32)
     while True:
         if limit or depth + 1 < max_depth:
             found = read(first, len(slots))
         if limit:
-            limit.learn(parents, found)
+            limit.learn(table, found)
         if depth + 1 < max_depth:
             order = np.argsort(-found["h"], kind="stable")
             level = _Waiting(first + order, slots[order], depth)
@@ -95,24 +96,21 @@ def steps_as_needed(
         while stack:
             waiting = stack.pop()
             if limit:
-                waiting = waiting.only(limit.needs_children(waiting.nodes), free)
+                waiting = waiting.only(limit.wants(waiting.nodes), free)
             if len(waiting.nodes):
                 break
         else:
             return
         depth, count = waiting.depth + 1, min(len(waiting.nodes), capacity.pairs)
         keep = depth + 1 < max_depth
-        if keep and not capacity.whole_levels:  # leave as many slots for each level to come
+        if keep:  # leave as many slots for each level to come
             count = min(count, max(1, (len(free) - reserve) // min(max_depth - depth - 1, 16)))
         if count < len(waiting.nodes):
             stack.append(_Waiting(waiting.nodes[:-count], waiting.slots[:-count], waiting.depth))
         parents, own = waiting.nodes[-count:], waiting.slots[-count:]
         new = [free.pop() for _ in range(count)] if keep else own
         table = np.column_stack([parents, own, new]).astype(np.int32)
-        lowest = int(parents.min())
-        pair_of = np.full(parents.max() - lowest + 1, -1, np.int32)
-        pair_of[parents - lowest] = np.arange(count)
-        yield Step(lowest, pair_of, table, first, keep)
+        yield Step(*pair_places(table), table, first, keep)
         slots = table[:, 1:].ravel()
         if not keep:
             free += own.tolist()

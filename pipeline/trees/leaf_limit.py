@@ -6,65 +6,132 @@ it can all be expanded in one step. Once none is left, the replay is the strict 
 """
 
 import heapq
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from tallywood.kernels.cpu.threads import kernel
-from tallywood.kernels.records import Array
+from tallywood.kernels.records import Array, Step
 
-_KNOWN = np.dtype([("gain", "f8"), ("feature", "i4"), ("left", "i4")])
+_KNOWN = np.dtype(
+    [
+        ("gain", "f8"),
+        *((name, "i4") for name in ("feature", "left", "depth", "slot")),
+        ("taken", "?"),  # the replay splits it
+        ("wanted", "?"),  # and its children are still to be searched
+    ],
+    align=True,
+)
+_PROMISING = 0.85  # of the least gain that the last tree kept
 
 
 @kernel
-def _replay(known: Array, splits: int) -> tuple[Array, int]:
-    """The nodes that are split, and the one that fills the tree (or -1). The older wins a tie."""
-    taken = np.zeros(len(known), np.bool_)
-    heap, born = [(0.0, 0, 0)], 0
-    while heap and splits:
-        at = heapq.heappop(heap)[2]
-        if known[at].feature < 0:
-            continue
-        taken[at], splits = True, splits - 1
-        if not splits:
-            return taken, at
-        for child in range(known[at].left, known[at].left + 2 if known[at].left else 0):
+def _replay(known: Array, found: Array, splits: int, max_depth: int, best_first: bool) -> float:
+    """Takes in the last nodes. Returns the least gain in a full tree. The older wins a tie."""
+    for at in range(len(found)):
+        node = known[len(known) - len(found) + at]
+        node.feature, node.gain = found[at].feature, found[at].gain if best_first else 0.0
+    for node in known:
+        node.taken = node.wanted = False
+    heap, born, least = [(0.0, 0, 0)], 0, np.inf
+    while heap and splits and known[0].feature >= 0:
+        node = known[heapq.heappop(heap)[2]]
+        splits, least = splits - 1, min(least, node.gain)
+        node.taken, node.wanted = True, splits > 0 and not node.left and node.depth + 1 < max_depth
+        for child in range(node.left, node.left + 2 if node.left else 0):
             if known[child].feature >= 0:
                 born += 1
                 heapq.heappush(heap, (-known[child].gain, born, np.int64(child)))
-    return taken, -1
+    return 0.0 if splits else least
 
 
 @kernel
-def _cut(known: Array, taken: Array) -> Array:
+def _expand(known: Array, pairs: Array, first_child: int) -> None:
+    for pair in range(len(pairs)):
+        parent = known[pairs[pair, 0]]
+        parent.left = first_child + 2 * pair
+        for side in range(2):
+            child = known[parent.left + side]
+            child.left, child.depth, child.slot = 0, parent.depth + 1, pairs[pair, 1 + side]
+
+
+@kernel
+def _next_pairs(known: Array, slots: int, floor: float) -> Array:
+    """The wanted nodes of at least that gain, each with its slot and a free one."""
+    held, pairs = np.zeros(slots, np.bool_), np.empty((slots // 2, 3), np.int32)
+    count = free = 0
+    for at in range(len(known)):
+        if known[at].wanted:
+            held[known[at].slot] = True
+            if known[at].gain >= floor:
+                pairs[count, 0], pairs[count, 1] = at, known[at].slot
+                count += 1
+    for pair in range(count):
+        while held[free]:
+            free += 1
+        pairs[pair, 2], held[free] = free, True
+    return pairs[:count]
+
+
+@kernel
+def pair_places(pairs: Array) -> tuple[int, Array]:
+    """A step's `first_parent` and `pair_of`."""
+    first = last = pairs[0, 0]
+    for parent in pairs[:, 0]:
+        first, last = min(first, parent), max(last, parent)
+    pair_of = np.full(last - first + 1, -1, np.int32)
+    for pair in range(len(pairs)):
+        pair_of[pairs[pair, 0] - first] = pair
+    return first, pair_of
+
+
+@kernel
+def _cut(known: Array) -> Array:
     table = np.zeros((2, len(known)), np.int32)
     for at in range(len(known)):
-        table[0, at] = known[at].feature if taken[at] else -1
-        for child in range(known[at].left, known[at].left + 2 if known[at].left else 0):
-            table[1, child] = child if taken[at] else table[1, at]
+        node = known[at]
+        table[0, at] = node.feature if node.taken else -1
+        for child in range(node.left, node.left + 2 if node.left else 0):
+            table[1, child] = child if node.taken else table[1, at]
     return table
 
 
 class LeafLimit:
-    def __init__(self, max_leaves: int, best_first: bool) -> None:
-        self._splits, self._best_first = max_leaves - 1, best_first
-        self._known, self._size = np.zeros(1024, _KNOWN), 0
-        self._taken, self._last = np.zeros(0, bool), -1
+    def __init__(self, max_leaves: int, max_depth: int, best_first: bool) -> None:
+        self._rules = max_leaves - 1, max_depth, best_first
+        self._known, self._size, self._least = np.zeros(1024, _KNOWN), 0, 0.0
 
-    def learn(self, parents: np.ndarray, found: np.ndarray) -> None:
-        """Takes in the next nodes' records: the parents' children, or the root."""
-        first, self._size = self._size, self._size + len(found)
+    def learn(self, pairs: np.ndarray, found: np.ndarray) -> None:
+        """Takes in the records of the pairs' children. Without pairs, that of a new tree's root."""
+        first = self._size if len(pairs) else 0
+        self._size = first + len(found)
         while self._size > len(self._known):
             self._known = np.concatenate([self._known, np.zeros_like(self._known)])
-        new = self._known[first : self._size]
-        new["feature"] = found["feature"]
-        if self._best_first:
-            new["gain"] = found["gain"]
-        self._known["left"][parents] = np.arange(first, first + 2 * len(parents), 2)
-        self._taken, self._last = _replay(self._known[: self._size], self._splits)
+        if not first:
+            self._known[0] = 0
+        _expand(self._known, pairs, first)
+        self._least = _replay(self._known[: self._size], found, *self._rules)
 
-    def needs_children(self, nodes: np.ndarray) -> np.ndarray:
-        return np.asarray(self._taken[nodes] & (nodes != self._last))
+    def wants(self, nodes: np.ndarray) -> np.ndarray:
+        return np.asarray(self._known["wanted"][nodes])
+
+    def steps(self, slots: int, read: Callable[[int, int], np.ndarray]) -> Iterator[Step]:
+        """For a pool with two slots for each node that can be wanted at once.
+
+        Nodes that the last tree's gains speak against wait, and most are then never needed.
+        """
+        floor, pairs = _PROMISING * self._least, np.empty((0, 3), np.int32)
+        self.learn(pairs, read(0, 1))
+        while True:
+            pairs = _next_pairs(self._known[: self._size], slots, floor)
+            if len(pairs):
+                yield Step(*pair_places(pairs), pairs, self._size, keep=True)
+                self.learn(pairs, read(self._size, 2 * len(pairs)))
+            elif floor:
+                floor = 0.0
+            else:
+                return
 
     def cut(self) -> np.ndarray:
         """int32[2, nodes]: each node's final feature, and the node in which its rows belong."""
-        return np.asarray(_cut(self._known[: self._size], self._taken))
+        return np.asarray(_cut(self._known[: self._size]))
