@@ -7,7 +7,7 @@ import numpy as np
 
 from tallywood.kernels.records import NODE, Array
 
-_VALUE_WORD = (NODE.fields or {})["value"][1] // 8
+_VALUE_WORD = dict(NODE.fields or ())["value"][1] // 8
 
 
 def leaf_values(nodes: Array) -> Array:

@@ -29,6 +29,7 @@ class Family(StrEnum):
 class Task(StrEnum):
     classification = "classification"
     regression = "regression"
+    ranking = "ranking"
 
 
 class Format(StrEnum):
@@ -48,6 +49,10 @@ Data = Annotated[
 Model = Annotated[Path, Argument(metavar="MODEL", help="A saved model.")]
 Target = Annotated[str, _option("--target", "COLUMN", "The column to predict.")]
 Weight = Annotated[str | None, _option("--weight", "COLUMN", "The rows' weights.")]
+BaseMargin = Annotated[
+    str | None, _option("--base-margin", "COLUMN", "Added to each margin, as log(exposure) is.")
+]
+Group = Annotated[str | None, _option("--group", "COLUMN", "Each row's query, for ranking.")]
 Keep = Annotated[Many, _option("--keep", "COLUMNS", "Copy these, such as an id, to the output.")]
 Device = Annotated[str | None, _option("--device", "NAME", "auto (default), cpu, cuda or cuda:N.")]
 Scheduler = Annotated[str | None, _option("--scheduler", "ADDRESS", "Join this Dask cluster.")]
@@ -100,6 +105,8 @@ def train(
     ] = None,
     valid: Annotated[Many, _option("--valid", "DATA", "Validation data.")] = None,
     weight: Weight = None,
+    base_margin: BaseMargin = None,
+    group: Group = None,
     columns: Annotated[Many, _option("--columns", "COLUMNS", "Use only these features.")] = None,
     drop: Annotated[Many, _option("--drop", "COLUMNS", "Leave these out, such as an id.")] = None,
     checkpoint: Annotated[
@@ -118,7 +125,7 @@ def train(
     from tallywood.commands import inputs, machines, output, training
 
     request = training.Request(model, task, inputs.settings(settings, device), checkpoint, out)
-    roles = inputs.Roles(target, weight, columns, drop)
+    roles = inputs.Roles(target, weight, base_margin, group, columns, drop)
     with machines.budgets(host_memory, device_memory, spill_dir):
         result = training.train(
             request, inputs.Files(data, types, storage), valid, roles, scheduler
@@ -133,6 +140,7 @@ def predict(
     out: Annotated[Path, _option("--out", "FILE", "A .parquet, .csv or .tsv file to write.")],
     keep: Keep = None,
     proba: Annotated[bool, Option("--proba", help="Add each class's probability.")] = False,
+    base_margin: BaseMargin = None,
     device: Device = None,
     types: Types = None,
     storage: Storage = None,
@@ -141,7 +149,7 @@ def predict(
     """Write a prediction for each row."""
     from tallywood.commands import inputs, output, scoring
 
-    rows = scoring.Rows(model, device, inputs.Files(data, types, storage), keep)
+    rows = scoring.Rows(model, device, inputs.Files(data, types, storage), keep, base_margin)
     output.show(scoring.predict(rows, out, proba), as_json)
 
 
@@ -151,6 +159,8 @@ def evaluate(
     data: Data,
     target: Target,
     weight: Weight = None,
+    base_margin: BaseMargin = None,
+    group: Group = None,
     metrics: Annotated[Many, _option("--metric", "NAMES", "Such as auc, logloss or rmse.")] = None,
     device: Device = None,
     scheduler: Scheduler = None,
@@ -165,8 +175,9 @@ def evaluate(
     from tallywood.commands import inputs, machines, output, training
 
     fitted, files = inputs.load(model, device), inputs.Files(data, types, storage)
+    roles = inputs.Roles(target, weight, base_margin, group)
     with machines.budgets(host_memory, device_memory, spill_dir):
-        result = training.evaluate(fitted, files, inputs.Roles(target, weight), metrics, scheduler)
+        result = training.evaluate(fitted, files, roles, metrics, scheduler)
     output.show(result, as_json)
 
 

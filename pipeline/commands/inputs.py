@@ -87,6 +87,8 @@ class Roles:
 
     target: str
     weight: str | None
+    base_margin: str | None
+    group: str | None
     columns: Many = None
     drop: Many = None
 
@@ -95,7 +97,17 @@ class Roles:
         names = chosen_columns(self.columns, parts) or column_names(parts)
         if not (features := [name for name in names if name not in dropped]):
             raise ValueError("--drop leaves no columns")
-        return Dataset(parts, self.target, weight=self.weight, columns=features)
+        return self.with_features(parts, features)
+
+    def with_features(self, parts: list[FilePart], features: Many) -> Dataset:
+        return Dataset(
+            parts,
+            self.target,
+            weight=self.weight,
+            base_margin=self.base_margin,
+            group=self.group,
+            columns=features,
+        )
 
 
 def load(path: Path, device: str | None) -> Any:

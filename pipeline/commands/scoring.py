@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from tallywood.commands.inputs import Files, Many, chosen_columns, load, require_writable
 from tallywood.commands.models import dated_features, feature_names, ranked
 from tallywood.commands.output import Result
+from tallywood.data.dataset import Dataset
 from tallywood.data.sources import open_source
 from tallywood.io.csv_file import CsvPart
 from tallywood.io.files import column_names
@@ -39,13 +40,23 @@ def _warn_of_serial_dates(table: pa.Table, dated: Sequence[str]) -> None:
 class Rows:
     """Files, read as a model expects them."""
 
-    def __init__(self, path: Path, device: str | None, files: Files, keep: Many) -> None:
+    def __init__(
+        self,
+        path: Path,
+        device: str | None,
+        files: Files,
+        keep: Many,
+        base_margin: str | None = None,
+    ) -> None:
         self.model, self._parts = load(path, device), files.open()
         self._inputs = [str(path), *(part.path for part in self._parts)]
         self.keep = chosen_columns(keep, self._parts)
+        self._margins = chosen_columns([base_margin] if base_margin else (), self._parts)
         schema = self.model.model_.schema
         # A model that was fitted on an array takes the other columns, in their order.
-        others = [name for name in column_names(self._parts) if name not in self.keep]
+        others = [
+            name for name in column_names(self._parts) if name not in (*self.keep, *self._margins)
+        ]
         source = open_source(self._parts, columns=None if schema.names else others)
         self._features = schema.reading(source, "the model").names or ()
         self._known = dict(zip(self._features, schema.categories, strict=True))
@@ -71,7 +82,7 @@ class Rows:
         return pa.unify_schemas(schemas, promote_options="permissive")
 
     def _batches(self, label: str, outputs: int) -> Iterator[pa.Table]:
-        columns = list(dict.fromkeys([*self._features, *self.keep]))
+        columns = list(dict.fromkeys([*self._features, *self.keep, *self._margins]))
         total, done = sum(part.rows for part in self._parts), 0
         step = max(1, _BATCH_CELLS // (len(columns) + outputs))
         dated = [self._features[at] for at in dated_features(self.model)]
@@ -96,6 +107,8 @@ class Rows:
                 write = stack.enter_context(writing(out))
             for table in self._batches(label, len(names)):
                 features = table.select(self._features).rename_columns(feature_names(self.model))
+                if self._margins:
+                    features = Dataset(features, base_margin=table.column(self._margins[0]))
                 columns, rows = compute(features), rows + len(table)
                 if out is not None:
                     copied = table.select(self.keep).cast(kept).columns

@@ -20,7 +20,11 @@ from tallywood.data.dataset import Dataset
 
 _MOST_CODES = 32  # a target with more whole numbers than this is a quantity
 _ESTIMATORS = {
-    "boosting": {"classification": "BoostingClassifier", "regression": "BoostingRegressor"},
+    "boosting": {
+        "classification": "BoostingClassifier",
+        "regression": "BoostingRegressor",
+        "ranking": "BoostingRanker",
+    },
     "forest": {"classification": "ForestClassifier", "regression": "ForestRegressor"},
     "linear": {"classification": "LogisticRegression", "regression": "GLMRegressor"},
 }
@@ -35,6 +39,8 @@ class Request:
     out: Path
 
     def estimator(self, task: str) -> Any:
+        if task not in _ESTIMATORS[self.family]:
+            raise ValueError(f"A {self.family} model cannot do {task}; --model boosting can")
         return getattr(tallywood, _ESTIMATORS[self.family][task])()
 
     def suits(self, task: str) -> bool:
@@ -74,6 +80,8 @@ def _infer_task(data: Dataset) -> tuple[str, str]:
 def _choose_task(request: Request, data: Dataset) -> str:
     if request.task is not None:
         return str(request.task)
+    if data.source.query is not None:
+        return "ranking"
     tasks = [task for task in _ESTIMATORS[request.family] if request.suits(task)]
     if len(tasks) == 1:
         note(f"Task: {tasks[0]}, as the settings imply.")
@@ -116,7 +124,7 @@ def train(
         require_writable(request.out, (part.path for part in (*parts, *other)))
         data, held_out = roles.dataset(parts), None
         if other:
-            held_out = Dataset(other, roles.target, weight=roles.weight, columns=data.source.names)
+            held_out = roles.with_features(other, data.source.names)
         task = _choose_task(request, data)
         model = request.estimator(task)
         require_settings(request.settings, list(model.get_params()), type(model).__name__)
@@ -148,6 +156,10 @@ def evaluate(
     usual = ["logloss", "error", "auc"] if model.is_classifier else ["rmse", "mae", "r2"]
     if isinstance(model, tallywood.GLMRegressor):
         usual = list(dict.fromkeys([model.model_.loss.default_metric, *usual]))
+    if isinstance(model, tallywood.BoostingRegressor):
+        usual = list(dict.fromkeys([model.deciding_metric()[0], *usual]))
+    if model.is_ranker:
+        usual = list(dict.fromkeys([model.deciding_metric()[0], "ndcg@10", "map"]))
     with workers(scheduler, model.device):
         data = roles.dataset(files.open())
         return {"rows": _rows(data), **model.evaluate(data, metrics=listed(metrics) or usual)}

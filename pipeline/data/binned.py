@@ -112,7 +112,7 @@ def _digest(binning: Binning) -> bytes:
 def continued_table(
     data: Dataset, team: Team, binning: Binning, owner: str, *, verify: bool
 ) -> Table:
-    """Training pages in an earlier model's bins: its own, if the Dataset still has them."""
+    """Pages in a fitted model's bins: those that it was trained on, if the Dataset has them."""
     for learned, table in () if verify else data.prepared(team):
         if isinstance(learned, Binning) and _digest(learned) == _digest(binning):
             return table

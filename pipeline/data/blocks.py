@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ from tallywood.data.columns import (
     label_type,
     look_up,
 )
-from tallywood.data.sparse import SparseRows, csr_rows, is_sparse, row_count, working_row_bytes
+from tallywood.data.sparse import SparseRows, block_cuts, csr_rows, is_sparse, row_count
 from tallywood.device import Device, is_on_gpu
 from tallywood.io.part import FilePart
 from tallywood.kernels.records import Array
@@ -131,9 +132,6 @@ def _pieces(
     in_place = is_array(features) and is_on_gpu(features) == device.is_gpu
     cell_bytes = 2 if in_place and features.dtype.char in "fd" and np.isnan(reading.missing) else 8
     feature_bytes = cell_bytes * reading.width
-    if is_sparse(features):
-        features = features.tocsr()
-        feature_bytes = working_row_bytes(features)
     step = max(1, size // (feature_bytes + 48))
     if isinstance(features, FilePart):
         device.prepare_readers()
@@ -144,8 +142,12 @@ def _pieces(
             yield Partition(frame, *sides)
             del frame
         return
-    for start in range(0, row_count(features), step):
-        yield Partition(*(slice_rows(data, start, start + step) for data in (features, *sides)))
+    cuts = [*range(0, row_count(features), step), row_count(features)]
+    if is_sparse(features):
+        features = features.tocsr()
+        cuts = block_cuts(features, size)
+    for cut in pairwise(cuts):
+        yield Partition(*(slice_rows(data, *cut) for data in (features, *sides)))
 
 
 def _feature_groups(features: Any, reading: Reading, device: Device) -> list[Array | Text]:

@@ -95,7 +95,10 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             )
         self._refuse_base_margin(X.source)
         if self.is_ranker and X.source.query is None:
-            raise ValueError("Ranking needs each row's query: pass qid=, or group= to the Dataset")
+            raise ValueError(
+                "Ranking needs each row's query: pass qid= to the method, group= to a Dataset, or "
+                "--group to the command"
+            )
         if X.source.query is not None and not self.is_ranker:
             raise ValueError(f"{type(self).__name__} takes no queries; BoostingRanker does")
         if X.source.target is None:

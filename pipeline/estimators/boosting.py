@@ -45,7 +45,7 @@ _BINDING = (*_LOSS_SETTINGS, "objective", "lambdarank_num_pair_per_sample", "max
 
 @dataclass(kw_only=True, repr=False, eq=False)
 class Boosting(TreeEstimator):
-    _objectives: ClassVar[dict[str | None, str]]  # from each spelling to the plain name
+    _objectives: ClassVar[dict[str, str]]  # from each spelling to the plain name
 
     n_estimators: int = 100
     max_depth: int = 6
@@ -82,7 +82,7 @@ class Boosting(TreeEstimator):
     def __new__(cls, **settings: Any) -> Self:
         if answer := answer_to(settings):
             raise TypeError(f"{cls.__name__} names its settings as XGBoost's classes do. {answer}")
-        return super().__new__(cls)
+        return object.__new__(cls)
 
     def set_params(self, **settings: Any) -> Self:
         if answer := answer_to(settings):
@@ -104,7 +104,7 @@ class Boosting(TreeEstimator):
             derive = objective if callable(objective) else None
             loss = losses.custom(derive, self._named_loss(None, classes))
         elif objective is None or (isinstance(objective, str) and objective in self._objectives):
-            loss = self._named_loss(self._objectives.get(objective), classes)
+            loss = self._named_loss(self._objectives.get(objective or ""), classes)
         else:
             names = ", ".join(self._objectives)
             raise ValueError(f"objective must be one of {names}, not {objective!r}")
@@ -146,7 +146,7 @@ class Boosting(TreeEstimator):
 
     def deciding_metric(self) -> tuple[str, bool]:
         """The metric that early stopping and grid search go by, and whether more is better."""
-        last = self._checked(classes=2).metrics[-1]
+        last = measures(self.eval_metric, self._loss(2), classes=self.is_classifier)[-1]
         return last.name, last.maximize
 
     def _settings(self) -> dict[str, object]:
@@ -271,7 +271,8 @@ class Boosting(TreeEstimator):
         first = earlier.ensemble.rounds if earlier else 0
         settings = replace(settings, rounds=settings.rounds - first, fold=fold)
         names = tuple(metric.name for metric in settings.metrics)
-        start = earlier and Rounds(earlier.ensemble, np.empty((0, len(held_out), len(names))))
+        no_history = np.empty((0, len(held_out), len(names)))
+        start = Rounds(earlier.ensemble, no_history) if earlier else None
         show = verbose is None and self.verbosity != 0
         with progress_bar("Boosting", settings.rounds, show=show) as update:
             watch = _Watcher(names, first, int(verbose or 0), self.callbacks or (), update)
@@ -382,7 +383,7 @@ class _Watcher:
         return None
 
 
-def _spellings(**names: str) -> dict[str | None, str]:
+def _spellings(**names: str) -> dict[str, str]:
     return {other: name for name, others in names.items() for other in (name, *others.split())}
 
 

@@ -25,10 +25,11 @@ from tallywood.trees import refit
 from tallywood.trees.debug import CheckedGrower, CheckedSparseGrower
 from tallywood.trees.ensemble import Ensemble
 from tallywood.trees.folds import FOLD_STATE, Fold
-from tallywood.trees.grower import Grower, TreeSettings, plan_capacity
+from tallywood.trees.grower import Grower, plan_capacity
 from tallywood.trees.model import TreeModel
 from tallywood.trees.queries import QUERY_ROW_BYTES
 from tallywood.trees.scoring import Measure, Scored, measuring_bytes, measuring_state
+from tallywood.trees.settings import TreeSettings
 from tallywood.trees.sparse_grower import SparseGrower
 from tallywood.trees.training import Rounds
 

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from functools import partial
 
 from tallywood.cluster.team import Job, Team
-from tallywood.data.binned import validation_table
+from tallywood.data.binned import continued_table
 from tallywood.data.budget import Budget
 from tallywood.data.dataset import Dataset
 from tallywood.data.pages import Pages, arrange, open_pages
@@ -44,5 +44,5 @@ def _measure(
 def evaluate(
     model: TreeModel, loss: Loss, data: Dataset, metrics: Sequence[Measure], team: Team, owner: str
 ) -> dict[str, float]:
-    table = validation_table(data, team, model.binning, owner, verify=False)
+    table = continued_table(data, team, model.binning, owner, verify=False)
     return measure(table, team, partial(_measure, model, loss, metrics))

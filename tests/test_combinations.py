@@ -1,0 +1,140 @@
+"""Boosting's settings two at a time: each pair gives one model, however the work is laid out."""
+
+from itertools import combinations, product
+
+import dask
+import dask.array as da
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import sparse
+from sklearn.base import clone
+from support import assert_same_model, cluster, cut_at
+
+import tallywood as tw
+
+ROWS = 6000
+
+
+def squared(y, margin):
+    return margin - y, margin * 0 + 1
+
+
+OBJECTIVES = {
+    "softmax": tw.BoostingClassifier(eval_metric=["auc", "mlogloss"]),
+    "poisson": tw.BoostingRegressor(objective="poisson"),
+    "quantile": tw.BoostingRegressor(objective="quantile", quantile_alpha=0.7),
+    "custom": tw.BoostingRegressor(objective=squared),
+    "ranking": tw.BoostingRanker(eval_metric=["map", "ndcg@5"], min_child_weight=0.01),
+}
+SETTINGS = {
+    "shape": {
+        "levels": {"max_depth": 4},
+        "leaves": {"grow_policy": "lossguide", "max_leaves": 9, "max_depth": 0},
+    },
+    "sampling": {
+        "all": {},
+        "rows": {"subsample": 0.6},
+        "columns": {"colsample_bytree": 0.7, "colsample_bylevel": 0.8, "colsample_bynode": 0.8},
+    },
+    "limits": {
+        "free": {},
+        "monotone": {"monotone_constraints": {0: 1, 1: -1}, "max_delta_step": 0.5},
+        "grouped": {"interaction_constraints": [[0, 2, 3], [1, 4, 5]], "min_child_samples": 150},
+    },
+    "bins": {"16 bins": {"max_bin": 16}, "40 bins": {"max_bin": 40}},
+}
+FACTORS = {
+    "objective": list(OBJECTIVES),
+    **{factor: list(levels) for factor, levels in SETTINGS.items()},
+    "sides": ["plain", "weights", "base margins"],
+    "storage": ["dense", "sparse"],
+    "layout": ["workers", "out of core", "both"],
+    "course": ["at once", "warm start"],
+}
+
+
+def pairwise_cases():
+    """Greedily picks from seeded draws until every two levels have met."""
+    rng, cases = np.random.default_rng(0), []
+    unmet = {pair for both in combinations(FACTORS.values(), 2) for pair in product(*both)}
+    while unmet:
+        draws = zip(*(rng.choice(levels, 200).tolist() for levels in FACTORS.values()), strict=True)
+        cases.append(max(draws, key=lambda case: len(unmet.intersection(combinations(case, 2)))))
+        unmet.difference_update(combinations(cases[-1], 2))
+    return [pytest.param(dict(zip(FACTORS, c, strict=True)), id=", ".join(c)) for c in cases]
+
+
+@pytest.fixture(scope="module")
+def client():
+    with cluster(2) as client:
+        yield client
+
+
+def table(case):
+    rng = np.random.default_rng(1)
+    X = rng.normal(size=(ROWS, 8)) * (
+        rng.random((ROWS, 8)) < [1, 0.6, 0.5, 0.3, 0.1, 0.05, 0.02, 0]
+    )
+    y = np.digitize(X[:, 0] * X[:, 2] + X[:, 1:].sum(1) + rng.normal(size=ROWS) / 2, [-0.5, 0.5])
+    X[rng.random(ROWS) < 0.05, 3] = np.nan
+    # The first half's queries are scattered, and the second half's are in runs.
+    qid = np.concatenate([rng.integers(0, 100, ROWS // 2), 100 + np.arange(ROWS // 2) // 17])
+    margins = rng.normal(size=(ROWS, 3) if case["objective"] == "softmax" else ROWS) / 4
+    return X, {
+        "target": y + rng.random(ROWS) * (case["objective"] == "quantile"),
+        "weight": qid % 4 * 0.7 if case["sides"] == "weights" else None,
+        "base_margin": margins if case["sides"] == "base margins" else None,
+        "group": qid if case["objective"] == "ranking" else None,
+    }
+
+
+@pytest.mark.parametrize("case", pairwise_cases())
+def test_every_pair_of_settings_gives_one_model(case, device, client, tmp_path):
+    X, sides = table(case)
+    model = clone(OBJECTIVES[case["objective"]]).set_params(n_estimators=3, device=device)
+    for factor, levels in SETTINGS.items():
+        model.set_params(**levels[case[factor]])
+    expected = clone(model).fit(data := tw.Dataset(X, **sides), eval_set=[data])
+    assert expected.model_.ensemble.sizes.max() > 3
+
+    rows = da.from_array(X, chunks=((1, 2500, 1900, ROWS - 4401), -1))
+    if case["storage"] == "sparse":
+        rows = rows.map_blocks(sparse.csr_matrix, meta=sparse.csr_matrix((0, 0)))
+    limits = {f"tallywood.memory.{'host' if device == 'cpu' else 'device'}": "700kB"}
+    limits = {} if case["layout"] == "workers" else {**limits, "tallywood.spill-dir": str(tmp_path)}
+    workers = dask.config.set() if case["layout"] == "out of core" else client.as_current()
+    with dask.config.set(limits), workers, tw.Dataset(rows, **sides) as data:
+        if case["course"] == "warm start":
+            model.set_params(n_estimators=1, warm_start=True).fit(data)
+        model.set_params(n_estimators=3).fit(data, eval_set=[data])
+        if case["layout"] == "out of core":
+            assert ("on disk" if device == "cpu" else "in host memory") in repr(data)
+    assert_same_model(model, expected)
+    for name, curve in model.evals_result()["validation_0"].items():
+        assert curve == expected.evals_result()["validation_0"][name][-len(curve) :]
+
+
+@pytest.mark.parametrize(("objective", "start"), [("squared_error", 7.5), ("absolute_error", 10)])
+def test_the_starting_value_is_that_of_all_workers_rows(client, device, objective, start):
+    frame = cut_at(pd.DataFrame({"x": 1.0, "y": [0.0, 10, 10, 10]}), [1])
+    with client.as_current():
+        model = tw.BoostingRegressor(objective=objective, n_estimators=1, device=device)
+        assert model.fit(frame, "y").model_.ensemble.base == start
+
+
+@pytest.mark.parametrize("cuts", [[0], [30, 30, 100]])
+def test_callbacks_folds_and_custom_metrics_on_workers(client, device, cuts):
+    def in_order(y, scores):
+        return (scores * y.cumsum()).sum()
+
+    X, sides = table({"objective": "ranking", "sides": "plain"})
+    frame = pd.DataFrame(X[:400, :3], columns=[*"abc"]).assign(y=sides["target"][:400])
+    frame = frame.assign(q=np.arange(400) // 40)
+    model = tw.BoostingRanker(eval_metric=[in_order, "ndcg"], max_depth=3, device=device)
+    model.set_params(n_estimators=10**6, callbacks=[lambda number, _: number == 4])
+    expected = tw.cross_validate(model, tw.Dataset(frame, "y", group="q"), 2)
+    with client.as_current():
+        found = tw.cross_validate(model, tw.Dataset(cut_at(frame, cuts), "y", group="q"), 2)
+    pd.testing.assert_frame_equal(found, expected, check_exact=True)
+    assert found["rounds"].tolist() == [5, 5]
