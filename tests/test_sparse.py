@@ -14,6 +14,8 @@ from support import assert_same_model, cluster
 
 import tallywood as tw
 from tallywood.data import sketch, sparse_codes
+from tallywood.data.blocks import Partition, Reading, read_blocks
+from tallywood.device import Device
 
 
 def table(rows=1500, seed=0):
@@ -72,6 +74,24 @@ def test_weights_classes_and_the_checked_grower(device, monkeypatch):
     with dask.config.set({"tallywood.debug": True}):
         assert_same_model(model.fit(CSR.astype("f4"), label, weight), expected)
     assert model.evaluate(CSR, label, weight) == expected.evaluate(X, label, weight)
+
+
+def test_rankers_folds_and_warm_starts(device):
+    grade, query = np.digitize(Y, [-1, 1]), np.arange(len(X)) % 40
+
+    def outcomes(first, later):
+        ranker = tw.BoostingRanker(n_estimators=2, max_depth=3, device=device)
+        warm = regressor(device, warm_start=True).fit(first, Y, base_margin=Y / 3)
+        warm.set_params(n_estimators=5).fit(later[:700], Y[:700])
+        folds = tw.cross_validate(regressor(device), tw.Dataset(first, Y), 2)
+        early = warm.predict(later, iteration_range=(1, 4))
+        return ranker.fit(first, grade, qid=query), warm, [*early, *folds["rmse"]]
+
+    *expected, numbers = outcomes(X, X)
+    *models, found = outcomes(CSR, CSR)
+    for pair in zip(models, expected, strict=True):
+        assert_same_model(*pair)
+    assert found == numbers
 
 
 def test_values_that_need_a_closer_look(device):
@@ -175,6 +195,13 @@ def test_memory_follows_the_stored_entries():
     assert peak < 50e6
     assert error == pytest.approx(np.sqrt(np.mean((predicted - y) ** 2)))
     assert error < y.std()
+
+
+def test_blocks_are_bounded_where_the_entries_crowd():
+    uneven = sparse.vstack([sparse.csr_array((5000, 200)), sparse.csr_array(np.ones((100, 200)))])
+    blocks = list(read_blocks(Partition(uneven), Reading(None, 200), Device(1), 64_000))
+    assert sum(block.rows for block in blocks) == 5100
+    assert max(len(block.groups[0].places) for block in blocks) == 2000
 
 
 def test_refusals():

@@ -5,31 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from tallywood.kernels.cpu.keys import TILE, key_of, slice_columns
-from tallywood.kernels.cpu.threads import inlined, kernel, spread
+from tallywood.kernels.cpu.threads import kernel, spread
 from tallywood.kernels.records import LARGEST_KEY, MISSING, Array, Regions
 
 _NO_GRIDS = np.empty((0, 3), np.int64)
-
-
-@inlined
-def _enter(
-    key: int, weight: int, first: int, stop: int, bounds: Array, grids: Array, cells: Array
-) -> None:
-    region, size = first, stop - first
-    while size > 1:
-        half = size >> 1
-        region += half * (bounds[np.uint64(region + half), 0] <= key)
-        size -= half
-    at = np.uint64(region)
-    if bounds[at, 0] <= key <= bounds[at, 1]:
-        if len(grids):
-            at = np.uint64((key >> grids[at, 0]) - grids[at, 1] + grids[at, 2])
-            cells[at, 2] += weight
-            cells[at, 0] = min(cells[at, 0], key)
-            cells[at, 1] = max(cells[at, 1], key)
-        elif key < cells[at, 0] or key > cells[at, 1]:
-            cells[at, 0] = min(cells[at, 0], key)
-            cells[at, 1] = max(cells[at, 1], key)
 
 
 def _blank_cells(size: int, units: Array | None) -> tuple[Array, Array]:
@@ -52,7 +31,21 @@ def _visit(
             whole = regions.whole[feature]
             for row in range(tile, min(tile + 8 * TILE, len(values))):
                 key = key_of(values[row, column], whole)
-                _enter(key, units[row] if len(units) else 1, first, stop, bounds, grids, cells)
+                region, size = first, stop - first
+                while size > 1:
+                    half = size >> 1
+                    region += half * (bounds[np.uint64(region + half), 0] <= key)
+                    size -= half
+                at = np.uint64(region)
+                if bounds[at, 0] <= key <= bounds[at, 1]:
+                    if len(grids):
+                        at = np.uint64((key >> grids[at, 0]) - grids[at, 1] + grids[at, 2])
+                        cells[at, 2] += units[row] if len(units) else 1
+                        cells[at, 0] = min(cells[at, 0], key)
+                        cells[at, 1] = max(cells[at, 1], key)
+                    elif key < cells[at, 0] or key > cells[at, 1]:
+                        cells[at, 0] = min(cells[at, 0], key)
+                        cells[at, 1] = max(cells[at, 1], key)
 
 
 def count_cells(
@@ -88,15 +81,27 @@ def _visit_entries(
     grids: Array,
     cells: Array,
 ) -> None:
-    (places, values, units), (whole, starts, bounds) = entries, regions
+    """Sorts the entries of some features by feature, so that one's cells stay in cache."""
+    places, values, units = entries
+    lowest, count = first + start, np.uint64(stop - start)
+    ends = np.zeros(stop - start + 1, np.int64)
+    for place in places:
+        if np.uint64(place - lowest) < count:
+            ends[place - lowest + 1] += 1
+    ends = np.cumsum(ends)
+    cursors = ends.copy()
+    column = np.empty((ends[-1], 1), values.dtype)
+    weights = np.empty(ends[-1] if len(units) else 0, np.int64)
     for at in range(len(places)):
-        feature = places[at] - first
-        if (
-            np.uint64(feature - start) < np.uint64(stop - start)
-            and starts[feature] < starts[feature + 1]
-        ):
-            key, weight = key_of(values[at], whole[feature]), units[at] if len(units) else 1
-            _enter(key, weight, starts[feature], starts[feature + 1], bounds, grids, cells)
+        own = np.uint64(places[at] - lowest)
+        if own < count:
+            column[cursors[own], 0] = values[at]
+            if len(units):
+                weights[cursors[own]] = units[at]
+            cursors[own] += 1
+    for feature in range(start, stop):
+        span = slice(ends[feature - start], ends[feature - start + 1])
+        _visit(column[span], feature, regions, grids, weights[span], cells)
 
 
 def count_entries(

@@ -11,6 +11,8 @@ from tallywood.data.columns import as_floats, as_numbers, blank_value
 from tallywood.device import Device, to_host
 from tallywood.kernels.records import Array
 
+_ENTRY_BYTES, _ROW_BYTES = 32, 48  # with the scratch for checking, counting and binning them
+
 
 def is_sparse(data: object) -> bool:
     return issparse(data) or type(data).__module__.startswith("cupyx.scipy.sparse")
@@ -30,8 +32,18 @@ def csr_rows(csr: Any, start: int, stop: int) -> Any:
 
 
 def working_row_bytes(matrix: Any) -> int:
-    """What a row's entries take while a block of them is read."""
-    return int(32 * matrix.nnz // max(matrix.shape[0], 1))
+    """What a row takes on average while its block is read."""
+    return int(_ROW_BYTES + _ENTRY_BYTES * matrix.nnz // max(matrix.shape[0], 1))
+
+
+def block_cuts(csr: Any, size: int) -> list[int]:
+    """Where blocks of about `size` bytes begin and end, however unevenly the rows are filled."""
+    starts, cuts = to_host(csr.indptr), [0]
+    while (first := cuts[-1]) < csr.shape[0]:
+        limit = min(int(starts[first]) + size // _ENTRY_BYTES, int(starts[-1]))
+        fitting = int(starts.searchsorted(starts.dtype.type(limit), "right")) - 1
+        cuts.append(max(first + 1, min(fitting, first + size // working_row_bytes(csr))))
+    return cuts
 
 
 @dataclass(frozen=True, eq=False)

@@ -83,7 +83,8 @@ def dense_codes(codes: Array | SparseCodes, span: slice, device: Device) -> Arra
 def predict_codes(codes: Array | SparseCodes, trees: Trees, margins: Array, device: Device) -> None:
     """The `predict` primitive. Sparse rows are expanded a few at a time, to the features in use."""
     if not isinstance(codes, SparseCodes):
-        return device.kernels.predict(codes, trees, margins)
+        device.kernels.predict(codes, trees, margins)
+        return
     xp, rows, nodes = device.xp, len(codes.slab), trees.nodes.copy()
     used, place = xp.unique(nodes[:, 1] >> 16, return_inverse=True)
     nodes[:, 1] = place.astype(np.uint32) << 16 | nodes[:, 1] & 0xFFFF
@@ -95,4 +96,3 @@ def predict_codes(codes: Array | SparseCodes, trees: Trees, margins: Array, devi
         dense = expanded(codes, used.astype(np.int64), span, device)
         device.kernels.predict(dense, trees._replace(nodes=nodes), part)
         margins[:, span] = part
-    return None

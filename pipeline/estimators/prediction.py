@@ -65,9 +65,7 @@ class _Predictor:
             small = rows * self.reading.width <= _SMALL_CELLS
             size = 2**30 if small else Budget.measure(self.placement, device).block_bytes
             # Wide answers, such as SHAP values, take their share of the block.
-            cells = (
-                6 + working_row_bytes(features) // 8 if is_sparse(features) else self.reading.width
-            )
+            cells = working_row_bytes(features) // 8 if is_sparse(features) else self.reading.width
             size = size * cells // (cells + len(self.output.columns or ()))
             partition = Partition(features, base_margin=self.margin_column or base_margin)
             blocks = read_blocks(partition, self.reading, device, size)
