@@ -12,7 +12,7 @@ from tallywood.kernels.records import MISSING, Array, Edges, row_bytes
 
 @inlined
 def code_of(value: Any, keys: Array, whole: bool, last: int) -> Any:
-    key, code = key_of(value, whole), 0
+    key, code = key_of(value, whole), np.int64(0)
     for bit in range(7, -1, -1):
         code += np.int64(keys[np.uint64(code + (1 << bit) - 1)] < key) << bit
     return last if key == MISSING else code
