@@ -278,6 +278,7 @@ def test_two_workers_give_the_same_model(device):
 def test_gpu_equals_cpu(seed, dropped, max_bin):
     X, y, _ = mixed_table(600, seed)
     parameters = {name: value for name, value in EVERYTHING.items() if name not in dropped}
+    parameters["objective"] = ("squared_error", "absolute_error")[seed % 2]
     assert_same_model(
         *(fit(X, y, device=name, max_bin=max_bin, **parameters) for name in ("cpu", "cuda"))
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import takewhile
 
 import numpy as np
 
@@ -37,7 +38,8 @@ from tallywood.trees.restrictions import restrictions
 from tallywood.trees.settings import TreeSettings
 
 _FIRST_NODES = 1024  # room in a tree of unknown size; it doubles as needed
-_FEATURE = (NODE.fields or {})["feature"][1] // 4  # of a node's 32-bit words
+_TOP_PAIRS = 64
+_FEATURE = dict(NODE.fields or ())["feature"][1] // 4  # of a node's 32-bit words
 
 
 def plan_capacity(
@@ -99,8 +101,12 @@ class Grower:
         limit = settings.max_leaves, settings.max_depth, settings.best_first
         self._limit = LeafLimit(*limit) if settings.max_leaves else None
         self.root = self._upload(root_step(settings.max_depth))
-        planned = planned_steps(settings.max_depth) if capacity.planned else ()
-        self.planned = [self._upload(step) for step in planned]
+        # Under a limit on the leaves, a GPU expands the top levels whole rather than wait for them.
+        top = min(capacity.pairs // 2, _TOP_PAIRS) if capacity.roomy and self.device.is_gpu else 0
+        widest = capacity.pairs if capacity.planned else top
+        levels = planned_steps(settings.max_depth)
+        self._levels = list(takewhile(lambda step: len(step.pairs) <= widest, levels))
+        self.planned = [self._upload(step) for step in self._levels]
         for page in pages.scan(write=["at"]):
             page.at.fill(0)
 
@@ -135,11 +141,11 @@ class Grower:
         self.rules = self.rules._replace(paths=paths, bounds=bounds)
 
     def _steps(self) -> Iterator[Step]:
+        yield from self.planned
         if self.capacity.planned:
-            yield from self.planned
             return
         if self._limit and self.capacity.roomy:
-            steps = self._limit.steps(self.capacity.slots, self.read)
+            steps = self._limit.steps(self.capacity.slots, self.read, self._levels)
         else:
             steps = steps_as_needed(self.settings.max_depth, self.capacity, self.read, self._limit)
         for step in steps:

@@ -6,7 +6,7 @@ it can all be expanded in one step. Once none is left, the replay is the strict 
 """
 
 import heapq
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -41,7 +41,7 @@ def _replay(known: Array, found: Array, splits: int, max_depth: int, best_first:
         for child in range(node.left, node.left + 2 if node.left else 0):
             if known[child].feature >= 0:
                 born += 1
-                heapq.heappush(heap, (-known[child].gain, born, np.int64(child)))
+                heapq.heappush(heap, (-known[child].gain, born, int(child)))
     return 0.0 if splits else least
 
 
@@ -115,13 +115,18 @@ class LeafLimit:
     def wants(self, nodes: np.ndarray) -> np.ndarray:
         return np.asarray(self._known["wanted"][nodes])
 
-    def steps(self, slots: int, read: Callable[[int, int], np.ndarray]) -> Iterator[Step]:
-        """For a pool with two slots for each node that can be wanted at once.
+    def steps(
+        self, slots: int, read: Callable[[int, int], np.ndarray], done: Sequence[Step]
+    ) -> Iterator[Step]:
+        """The steps after those `done`, for a pool with two slots for each node wanted at once.
 
         Nodes that the last tree's gains speak against wait, and most are then never needed.
         """
-        floor, pairs = _PROMISING * self._least, np.empty((0, 3), np.int32)
-        self.learn(pairs, read(0, 1))
+        floor = _PROMISING * self._least
+        found = read(0, 1 + 2 * sum(len(step.pairs) for step in done))
+        self.learn(np.empty((0, 3), np.int32), found[:1])
+        for step in done:
+            self.learn(step.pairs, found[step.first_child :][: 2 * len(step.pairs)])
         while True:
             pairs = _next_pairs(self._known[: self._size], slots, floor)
             if len(pairs):
