@@ -1,5 +1,7 @@
 """Boosting's settings two at a time: each pair gives one model, however the work is laid out."""
 
+import logging
+from contextlib import nullcontext
 from itertools import combinations, product
 
 import dask
@@ -12,8 +14,9 @@ from sklearn.base import clone
 from support import assert_same_model, cluster, cut_at
 
 import tallywood as tw
+from tallywood.trees.queries import QUERY_ROW_BYTES
 
-ROWS = 6000
+ROWS = 20_000
 
 
 def squared(y, margin):
@@ -79,7 +82,7 @@ def table(case):
     y = np.digitize(X[:, 0] * X[:, 2] + X[:, 1:].sum(1) + rng.normal(size=ROWS) / 2, [-0.5, 0.5])
     X[rng.random(ROWS) < 0.05, 3] = np.nan
     # The first half's queries are scattered, and the second half's are in runs.
-    qid = np.concatenate([rng.integers(0, 100, ROWS // 2), 100 + np.arange(ROWS // 2) // 17])
+    qid = np.concatenate([rng.integers(0, 300, ROWS // 2), 300 + np.arange(ROWS // 2) // 17])
     margins = rng.normal(size=(ROWS, 3) if case["objective"] == "softmax" else ROWS) / 4
     return X, {
         "target": y + rng.random(ROWS) * (case["objective"] == "quantile"),
@@ -90,26 +93,30 @@ def table(case):
 
 
 @pytest.mark.parametrize("case", pairwise_cases())
-def test_every_pair_of_settings_gives_one_model(case, device, client, tmp_path):
+def test_every_pair_of_settings_gives_one_model(case, device, client, tmp_path, caplog):
     X, sides = table(case)
     model = clone(OBJECTIVES[case["objective"]]).set_params(n_estimators=3, device=device)
     for factor, levels in SETTINGS.items():
         model.set_params(**levels[case[factor]])
-    expected = clone(model).fit(data := tw.Dataset(X, **sides), eval_set=[data])
+    held_out = [tw.Dataset(X[:400], **{n: v[:400] for n, v in sides.items() if v is not None})]
+    expected = clone(model).fit(tw.Dataset(X, **sides), eval_set=held_out)
     assert expected.model_.ensemble.sizes.max() > 3
 
-    rows = da.from_array(X, chunks=((1, 2500, 1900, ROWS - 4401), -1))
+    rows = da.from_array(X, chunks=((1, 7000, 5000, ROWS - 12_001), -1))
     if case["storage"] == "sparse":
         rows = rows.map_blocks(sparse.csr_matrix, meta=sparse.csr_matrix((0, 0)))
-    limits = {f"tallywood.memory.{'host' if device == 'cpu' else 'device'}": "700kB"}
-    limits = {} if case["layout"] == "workers" else {**limits, "tallywood.spill-dir": str(tmp_path)}
-    workers = dask.config.set() if case["layout"] == "out of core" else client.as_current()
-    with dask.config.set(limits), workers, tw.Dataset(rows, **sides) as data:
+    ranking_bytes = QUERY_ROW_BYTES * ROWS * model.is_ranker
+    limit = {f"tallywood.memory.{'host' if device == 'cpu' else 'device'}": 750_000 + ranking_bytes}
+    limit = {} if case["layout"] == "workers" else {**limit, "tallywood.spill-dir": str(tmp_path)}
+    workers = nullcontext() if case["layout"] == "out of core" else client.as_current()
+    caplog.set_level(logging.INFO, "tallywood")
+    with dask.config.set(limit), workers, held_out[0], tw.Dataset(rows, **sides) as data:
+        held_out[0].close()
         if case["course"] == "warm start":
             model.set_params(n_estimators=1, warm_start=True).fit(data)
-        model.set_params(n_estimators=3).fit(data, eval_set=[data])
-        if case["layout"] == "out of core":
-            assert ("on disk" if device == "cpu" else "in host memory") in repr(data)
+        model.set_params(n_estimators=3).fit(data, eval_set=held_out)
+    if case["layout"] == "out of core" or (limit and not ranking_bytes):
+        assert ("on disk" if device == "cpu" else "in host memory") in caplog.text
     assert_same_model(model, expected)
     for name, curve in model.evals_result()["validation_0"].items():
         assert curve == expected.evals_result()["validation_0"][name][-len(curve) :]

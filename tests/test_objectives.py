@@ -446,7 +446,10 @@ def test_claims_are_predicted_as_well_as_by_the_peers(real_data, name, objective
 @pytest.mark.parametrize("alpha", [0.1, 0.5, 0.9])
 def test_house_price_quantiles_are_as_good_as_the_peers(real_data, alpha):
     train, test = with_categories(*real_data("california_housing"))
-    ours = tw.BoostingRegressor(objective="reg:quantileerror", quantile_alpha=alpha)
+    # LightGBM keeps 20 rows in a leaf by default, so all three do.
+    ours = tw.BoostingRegressor(
+        objective="reg:quantileerror", quantile_alpha=alpha, min_child_weight=20
+    )
     own, *theirs = (
         metrics.mean_pinball_loss(
             test.target,
