@@ -11,15 +11,23 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+TILE = 1024
 _LANES = 4
 _SUMS = ir.VectorType(ir.DoubleType(), _LANES)
+
+
+def _fetch_ahead(builder: Any, address: Any) -> None:
+    flags = [cgutils.int32_t(flag) for flag in (0, 2, 1)]  # to read, into the second cache, as data
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *(flag.type for flag in flags)])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [builder.bitcast(address, cgutils.voidptr_t), *flags])
 
 
 def _dot_products(_: Any, lefts: Any, rights: Any, out: Any) -> Any:
     """Writes every left . right to float64 `out`, the rights varying fastest.
 
     Both are tuples of contiguous float vectors. All are read to the first one's length,
-    which must be a multiple of four.
+    which must be a multiple of four. Meanwhile the lefts' next TILE is fetched from memory.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
@@ -40,6 +48,8 @@ def _dot_products(_: Any, lefts: Any, rights: Any, out: Any) -> Any:
         sums = [cgutils.alloca_once_value(builder, _SUMS(None)) for _ in product(left, right)]
         size = left[0].nitems
         with cgutils.for_range_slice(builder, size.type(0), size, size.type(_LANES)) as (at, _):
+            for array in left:
+                _fetch_ahead(builder, builder.gep(array.data, [builder.add(at, size.type(TILE))]))
             factors = product(*([load(array, at) for array in side] for side in (left, right)))
             for total, (a, b) in zip(sums, factors, strict=True):
                 builder.store(builder.fadd(builder.load(total), builder.fmul(a, b)), total)

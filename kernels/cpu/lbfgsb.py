@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tallywood.kernels.cpu.dots import dot_products
+from tallywood.kernels.cpu.dots import TILE, dot_products
 from tallywood.kernels.cpu.threads import kernel, register_formula, spread
 from tallywood.kernels.lbfgsb import (
     FORMULAS,
@@ -25,21 +25,19 @@ from tallywood.kernels.lbfgsb import (
 )
 from tallywood.kernels.records import Array
 
-_TILE = 1024
-
 for _formula in FORMULAS:
     register_formula(_formula)
 
 
 @kernel
 def _tile_of(vector: Array, tile: int) -> Array:
-    return vector[tile * _TILE : (tile + 1) * _TILE]
+    return vector[tile * TILE : (tile + 1) * TILE]
 
 
 @kernel
 def _bound_of(bound: Array, tile: int) -> Array:
     """A bound that all variables share is stored as one tile."""
-    return _tile_of(bound, tile if len(bound) > _TILE else 0)
+    return _tile_of(bound, tile if len(bound) > TILE else 0)
 
 
 @kernel
@@ -91,7 +89,7 @@ def _survey(start: int, stop: int, state: Any, partial: Array, given: Array, ste
     """Each loop is short and free of float sums, so that it vectorises."""
     _, gradients, trials, copies, lowers, uppers, frees, history, oldest, pairs = state
     spare = history[(oldest + pairs) % len(history)]
-    work = np.empty((7, min(_TILE, history.shape[2])))
+    work = np.empty((7, min(TILE, history.shape[2])))
     descent, free_s, active_s, free_y = work[0], work[1], work[2], work[3]
     wide, projected, times = work[4], work[5], work[6]
     for tile in range(start, stop):
@@ -129,15 +127,15 @@ def _survey(start: int, stop: int, state: Any, partial: Array, given: Array, ste
 @kernel
 def _select(state: Any, horizon: float, times: Array, indices: Array) -> int:
     xs, gradients, _, _, lowers, uppers = state[:6]
-    count, hits = 0, np.empty(_TILE)
-    for tile in range(-(-len(xs) // _TILE)):
+    count, hits = 0, np.empty(TILE)
+    for tile in range(-(-len(xs) // TILE)):
         x, gradient = _tile_of(xs, tile), _tile_of(gradients, tile)
         lower, upper = _bound_of(lowers, tile), _bound_of(uppers, tile)
         _breakpoints(x, gradient, lower, upper, hits)
         for at in range(len(x)):
             time = hits[at]
             if (time > 0) & (time <= horizon):
-                times[count], indices[count] = time, tile * _TILE + at
+                times[count], indices[count] = time, tile * TILE + at
                 count += 1
     return count
 
@@ -171,8 +169,8 @@ def _walk(state: Any, times: Array, indices: Array, order: Array, path: Any) -> 
 def _regroup(state: Any, cauchy_time: float) -> Array:
     xs, gradients, _, _, lowers, uppers, frees, history, oldest, pairs = state
     rows = 2 * pairs
-    sums, column, hits = np.zeros((rows + 2, rows)), np.empty(rows), np.empty(_TILE)
-    for tile in range(-(-len(xs) // _TILE)):
+    sums, column, hits = np.zeros((rows + 2, rows)), np.empty(rows), np.empty(TILE)
+    for tile in range(-(-len(xs) // TILE)):
         x, gradient, free = _tile_of(xs, tile), _tile_of(gradients, tile), _tile_of(frees, tile)
         lower, upper = _bound_of(lowers, tile), _bound_of(uppers, tile)
         _breakpoints(x, gradient, lower, upper, hits)
@@ -183,7 +181,7 @@ def _regroup(state: Any, cauchy_time: float) -> Array:
             if (sign == 0) & (not crossed):
                 continue
             free[at] = is_free
-            _gather(history, oldest, tile * _TILE + at, column)
+            _gather(history, oldest, tile * TILE + at, column)
             pull = np.float64(gradient[at]) * crossed
             for row in range(rows + 2):
                 factor = sign * column[row] if row < rows else pull
@@ -197,7 +195,7 @@ def _regroup(state: Any, cauchy_time: float) -> Array:
 def _aim(start: int, stop: int, state: Any, partial: Array, copies: Array, plan: Any) -> None:
     xs, gradients, trials, _, lowers, uppers, frees, history, oldest, pairs = state
     weights, theta, cauchy_time, fraction = plan
-    work = np.empty((4, min(_TILE, history.shape[2])))
+    work = np.empty((4, min(TILE, history.shape[2])))
     target, allowed, steps, wide = work[0], work[1], work[2], work[3]
     for tile in range(start, stop):
         x, gradient, free = _tile_of(xs, tile), _tile_of(gradients, tile), _tile_of(frees, tile)
@@ -251,16 +249,16 @@ def _advance(start: int, stop: int, state: Any, copies: Array, step: float) -> N
 
 class Passes(Vectors):
     def __init__(self, start: Array, lower: Array, upper: Array, corrections: int) -> None:
-        lower, upper = (np.repeat(end, _TILE) if len(end) == 1 else end for end in (lower, upper))
+        lower, upper = (np.repeat(end, TILE) if len(end) == 1 else end for end in (lower, upper))
         super().__init__(np, start, lower, upper, corrections)
-        self._tiles = -(-self.size // _TILE)
+        self._tiles = -(-self.size // TILE)
 
     def _state(self) -> tuple[Any, ...]:
         points = self.x, self.gradient, self.trial, self.trial_gradient
         return *points, self.lower, self.upper, self.free, self.history, self.oldest, self.pairs
 
     def _spread(self, function: Callable[..., None], *arguments: Any) -> None:
-        spread(function, self._tiles, _TILE * (2 + self.pairs), self._state(), *arguments)
+        spread(function, self._tiles, TILE * (2 + self.pairs), self._state(), *arguments)
 
     def survey(self, gradient: Array, step: float) -> Survey:
         """Copies the gradient at the trial point, and fills in the spare pair's y."""
