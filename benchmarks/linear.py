@@ -4,10 +4,13 @@ python benchmarks/linear.py {cuda,cpu} [--rows N] [--features N] [--data FOLDER]
 """
 
 import argparse
+import statistics
 import time
 import warnings
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
+from unittest import mock
 
 import pandas as pd
 from shapes import make
@@ -16,6 +19,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 import tallywood as tw
 from tallywood.device import resolve_device, to_host
+from tallywood.optimize import linear_descent
 
 TOLERANCES = [10.0**-power for power in range(2, 10)]
 
@@ -66,14 +70,29 @@ def race(device, peers, ours, theirs, y):
 
 
 def evaluation(device, X, y):
-    """An iteration of a real fit, with its evaluation, beside one plain read of the data."""
-    with tw.Dataset(X, y) as data:
-        fits = (tw.LogisticRegression(tol=0, max_iter=n, device=device.name) for n in (1, 6))
-        short, long = (timed(partial(model.fit, data), device, repeats=5)[1] for model in fits)
-    one_pass, each = timed(X.sum, device, repeats=5)[1], (long - short) / 5
+    """The optimiser's calls for value and gradient in a real fit, beside a plain read of X."""
+    minimize, calls = linear_descent.minimize, []
+
+    def timing(fun, *arguments, **options):
+        def timed_fun(x):
+            device.synchronize()
+            began = time.perf_counter()
+            answer = fun(x)
+            device.synchronize()
+            calls.append((began, time.perf_counter() - began))
+            return answer
+
+        return minimize(timed_fun, *arguments, **options)
+
+    with mock.patch.object(linear_descent, "minimize", timing):
+        tw.LogisticRegression(device=device.name).fit(X, y)
+    starts, durations = zip(*calls[1:], strict=True)  # the first call's answer is known already
+    each, step = statistics.median(durations), statistics.median(b - a for a, b in pairwise(starts))
+    one_pass = timed(X.sum, device, repeats=5)[1]
     print(
-        f"  an iteration: {each * 1e3:.2f} ms; one pass (X.sum): {one_pass * 1e3:.2f} ms, "
-        f"{X.nbytes / one_pass / 1e9:.0f} GB/s -> {each / one_pass:.2f} passes"
+        f"  one pass (X.sum): {one_pass * 1e3:.2f} ms, {X.nbytes / one_pass / 1e9:.0f} GB/s; an "
+        f"evaluation: {each * 1e3:.2f} ms -> {each / one_pass:.2f} passes; with the optimiser's "
+        f"step: {step * 1e3:.2f} ms"
     )
 
 
@@ -84,7 +103,7 @@ def cuml_peers():
     card = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
     print(f"{card}, cuML {cuml.__version__}")
     return {
-        f"cuML, tol={tol:g}": cuml.LogisticRegression(tol=tol, max_iter=1000)
+        f"cuML, tol={tol:g}": cuml.LogisticRegression(tol=tol, max_iter=200)
         for tol in (1e-3, 1e-4, 1e-6)
     }
 
@@ -113,8 +132,8 @@ if __name__ == "__main__":
         device.xp, arguments.rows or (20 if device.is_gpu else 1) * 10**6, arguments.features
     )
     print(f"{len(X):,} x {X.shape[1]}, float32")
-    race(device, peers, X, X, y)
     evaluation(device, X, y)
+    race(device, peers, X, X, y)
     if arguments.data and not device.is_gpu:
         frame = pd.read_parquet(arguments.data / "adult.parquet")
         y = frame.pop("target").to_numpy()

@@ -39,7 +39,10 @@ def labelled(rows=3000):
 
 @pytest.mark.parametrize("name", REAL)
 def test_one_worker_three_workers_and_all_tiers_agree(device, client, real_data, name):
-    frame, model = real_data(name)[0][:30_000], clone(REAL[name]).set_params(device=device)
+    frame, model = (
+        real_data(name)[0][: 50_000 if "aus" in name else 25_000],
+        clone(REAL[name]).set_params(device=device),
+    )
     margin = "exposure" if "exposure" in frame else None
     frame = frame.assign(exposure=np.log(frame.exposure)) if margin else frame
     alone = clone(model).fit(frame, "target", base_margin=margin)

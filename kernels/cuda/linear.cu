@@ -5,7 +5,7 @@
 // VARIANTS slopes=tallywood.losses:_tweedie value=tallywood.losses:_tweedie_value
 enum { GRADIENT, CURVATURE, TOTALS, MARGINS, ROW_CURVATURES };
 constexpr int ROWS = COLUMNS == 2 ? 16 : 8, LANES = 32 / ROWS;  // a warp's lanes for each row
-constexpr int HELD = COLUMNS ? COLUMNS : 1, MAX_WARPS = 16;
+constexpr int HELD = COLUMNS ? COLUMNS : 1, MAX_WARPS = 16, CACHE_LINE = 128;
 
 // Sums each row's parts over the warp, and leaves them spread over that row's LANES lanes.
 INLINE double fold_rows(double (&parts)[ROWS], int lane) {
@@ -40,7 +40,7 @@ KERNEL __launch_bounds__(32 * MAX_WARPS) linear_pass(
     const double* __restrict__ target, const double* __restrict__ weight,
     const double* __restrict__ base_margin, double parameter, double unit,
     const double* __restrict__ centres, const double* __restrict__ coefficients, int dense, int each,
-    int all_outputs, int width, int copies, int ahead, double* scratch, double* out) {
+    int all_outputs, int width, int copies, double* scratch, double* out) {
   __shared__ double by_warp[MAX_WARPS][ROWS];
   const int lane = threadIdx.x & 31, warp = threadIdx.x >> 5, warps = blockDim.x >> 5;
   const int mine = lane / LANES, part = lane % LANES;  // this lane's row, and its place in that row
@@ -55,6 +55,15 @@ KERNEL __launch_bounds__(32 * MAX_WARPS) linear_pass(
     return scratch[(output / LANES * (i64)gridDim.x + blockIdx.x) * blockDim.x + threadIdx.x];
   };
   auto column_of = [&](int chunk, int c) { return chunk * span + 32 * (warp * HELD + c) + lane; };
+
+  // The gradient does not wait for the loss's value, so a row's lanes each put one aside in turn,
+  // and the whole warp works them out at once.
+  double aside_margin = 0, aside_label = 0, aside_heft = 0;
+  int turn = 0;
+  auto add_values = [&] {
+    if (aside_heft) loss += aside_heft * value(aside_margin, aside_label, parameter).x;
+    aside_heft = 0, turn = 0;
+  };
 
   for (i64 first = blockIdx.x * (i64)ROWS; first < rows; first += gridDim.x * (i64)ROWS) {
     const int count = min(rows - first, (i64)ROWS);
@@ -84,10 +93,10 @@ KERNEL __launch_bounds__(32 * MAX_WARPS) linear_pass(
     const double label = target ? target[row] : 0, heft = weight ? unit * weight[row] : unit;
     for (int chunk = 0; chunk < chunks; ++chunk) {
       if (COLUMNS) load(chunk);
-      if (COLUMNS && ahead && chunks == 1) {  // keeps the memory busy during the arithmetic
+      if (COLUMNS && chunks == 1) {  // keeps the memory busy during the arithmetic
         const i64 next = first + gridDim.x * (i64)ROWS;
         const int bytes = max(min(rows - next, (i64)ROWS), 0LL) * dense * sizeof(NUMBER);
-        for (int at = threadIdx.x * ahead; at < bytes; at += blockDim.x * ahead)
+        for (int at = threadIdx.x * CACHE_LINE; at < bytes; at += blockDim.x * CACHE_LINE)
           prefetch((const char*)(numbers + next * dense) + at);
       }
       for (int output = 0; output < outputs; ++output) {
@@ -118,6 +127,11 @@ KERNEL __launch_bounds__(32 * MAX_WARPS) linear_pass(
       }
     }
 
+    if (SIMPLE && task == GRADIENT && !warp) {
+      if (part == turn && live) aside_margin = only_score, aside_label = label, aside_heft = heft;
+      if (++turn == LANES) add_values();
+    }
+
     double top = 0, log_total = 0;
     if (outputs > 1 && task != MARGINS) {
       double total = 0;
@@ -135,7 +149,7 @@ KERNEL __launch_bounds__(32 * MAX_WARPS) linear_pass(
       if (task != MARGINS && task != TOTALS) {
         const double2 pair = slopes(margin, wanted, parameter);
         factor *= task == GRADIENT ? pair.x : pair.y;
-        term = task == GRADIENT ? heft * value(margin, wanted, parameter).x : factor;
+        term = task != GRADIENT ? factor : SIMPLE ? 0 : heft * value(margin, wanted, parameter).x;
       }
       score(output) = live ? factor : 0;
       if (!live || warp) continue;
@@ -189,6 +203,7 @@ KERNEL __launch_bounds__(32 * MAX_WARPS) linear_pass(
 #pragma unroll
   for (int c = 0; c < HELD; ++c)
     if (column_of(0, c) < dense) atomicAdd(sums + column_of(0, c), held[c]);
+  add_values();
   intercept = sum_lanes(intercept, 32), loss = sum_lanes(loss, 32);
   if (!threadIdx.x) atomicAdd(sums + width, intercept), atomicAdd(sums + width + 1, loss);
 }

@@ -6,7 +6,6 @@ from tallywood.kernels.linear_records import MARGINS, LinearRows, LinearTerms
 from tallywood.kernels.records import Array
 
 _MAX_THREADS = 512
-_PREFETCH_STRIDE = 64
 
 
 def linear_pass(task: int, rows: LinearRows, terms: LinearTerms, out: Array, room: int) -> None:
@@ -37,7 +36,7 @@ def linear_pass(task: int, rows: LinearRows, terms: LinearTerms, out: Array, roo
     copies = max(min(blocks, room // (2 * out.nbytes)), 1) if busy else 1
     sums = out if copies == 1 else cp.zeros((copies, *out.shape))
     each = 0 if rows.places is None else rows.places.size // rows.rows
-    sizes = map(np.int32, (dense, each, outputs, width, copies, _PREFETCH_STRIDE))
+    sizes = map(np.int32, (dense, each, outputs, width, copies))
     launch(function, blocks, threads, np.int32(task), *rows, *terms[2:], *sizes, scratch, sums)
     if copies > 1:
         out += sums.sum(axis=0)
