@@ -127,7 +127,8 @@ def from_parquet(trees=500, files=22, file_rows=1_000_000, features=28):
     histograms = 128 * features * 256 * 16
     allowed = (2.5 * features + 48) * rows + rows / partitions * (features + 1) * 4 + histograms
     print(
-        f"{'':8} peak device memory {peak[0] / 1e9:.2f} GB, {peak[0] / rows:.0f} bytes a row; the bound is {allowed / 1e9:.2f} GB"
+        f"{'':8} peak device memory {peak[0] / 1e9:.2f} GB, {peak[0] / rows:.0f} bytes a row; "
+        f"the bound is {allowed / 1e9:.2f} GB"
     )
 
 

@@ -84,7 +84,7 @@ def external(rows=50_000_000, features=256, chunk=500_000, trees=5):
     loss = log_loss(cp, model.predict(X, output_margin=True), y)
     print(f"external tallywood {own * 1e3:.0f} ms a tree, loss {loss:.5f}. {plan}", flush=True)
     POOL.free_all_blocks()
-    for ratio in (0.5, 0.6, 0.7, 0.85, 1.0):  # the lowest that runs is the fastest
+    for ratio in (0.55, 0.7, 0.85, 1.0):  # the lowest that runs is the fastest
         batches = Batches(cache_prefix="cache", on_host=True)
         batches.reset()
         try:
@@ -104,7 +104,8 @@ def external(rows=50_000_000, features=256, chunk=500_000, trees=5):
             log_loss(cp, booster.inplace_predict(X, predict_type="margin"), y),
         )
         print(
-            f"external xgboost {peer * 1e3:.0f} ms a tree at {ratio}, loss {loss:.5f}: {peer / own:.2f}x"
+            f"external xgboost {peer * 1e3:.0f} ms a tree at {ratio}, loss {loss:.5f}: "
+            f"{peer / own:.2f}x"
         )
         break
     del ballast
@@ -123,7 +124,8 @@ def cliff(rows=20_000_000, features=256):
     pinned, target = cp.cuda.alloc_pinned_memory(2**30), cp.empty(2**30, "u1")
     bus = 2**30 / timed(lambda: target.set(np.frombuffer(pinned, "u1", 2**30)), 3)[0]
     print(
-        f"cliff    {inside * 1e3:.0f} ms a tree in memory, {outside * 1e3:.0f} ms at 1.1 times the budget; "
+        f"cliff    {inside * 1e3:.0f} ms a tree in memory, "
+        f"{outside * 1e3:.0f} ms at 1.1 times the budget; "
         f"the bus moves {bus / 1e9:.0f} GB/s. {plan}; {overflow / 1e9:.1f} GB of it stored pages"
     )
 
@@ -167,7 +169,8 @@ def disk(rows=12_000_000, features=256):
     tiers.SpillFile.read, tiers.SpillFile.write = read, write
     own = moved["bytes"] / took
     print(
-        f"disk     {own / 1e9:.2f} GB/s through a fit; the disk reads {rate / 1e9:.2f}: {own / rate:.0%}. {CLOCK.plans[-1][1]}"
+        f"disk     {own / 1e9:.2f} GB/s through a fit; the disk reads {rate / 1e9:.2f}: "
+        f"{own / rate:.0%}. {CLOCK.plans[-1][1]}"
     )
 
 
@@ -213,7 +216,8 @@ def billion(rows=1_000_000_000, features=28, trees=20):
     X, y = make(cp, 1_000_000, features, seed=1)
     print(
         f"billion  {took:.1f} s for {trees} trees ({each * 1e3:.0f} ms each), loss "
-        f"{log_loss(cp, model.predict(X, output_margin=True), y):.5f}; peak {peak[0] / 1e9:.1f} GB on "
+        f"{log_loss(cp, model.predict(X, output_margin=True), y):.5f}; "
+        f"peak {peak[0] / 1e9:.1f} GB on "
         f"the card and {host / 1e9:.1f} GB on the host. {plan}"
     )
 
@@ -227,7 +231,7 @@ def recovery():
         Client(cluster) as client,
     ):
         data, killed = tw.Dataset(X, y), []
-        took, _ = timed(lambda: ours(1).fit(data))
+        ours(1).fit(data)
         victim = min(client.run(os.getpid).values())
 
         def kill():
@@ -237,7 +241,8 @@ def recovery():
         threading.Timer(1.0, kill).start()
         ours(300).fit(data)
     print(
-        f"recovery {CLOCK.plans[-1][0] - killed[0]:.1f} s from the kill to training again, with the lost rows read again"
+        f"recovery {CLOCK.plans[-1][0] - killed[0]:.1f} s from the kill to training again, "
+        f"with the lost rows read again"
     )
 
 

@@ -48,8 +48,10 @@ def run(name, table, read_parquet, folder):
     scores = loaded.predict_proba(test).compute()
     metrics = loaded.evaluate(test, "target", metrics=["logloss", "error"])
     print(
-        f"{name}: {(~held_out).sum():,} rows, {len(loaded.classes_)} classes, trained in {took:.1f} s; "
-        f"scored {len(scores):,} held-out rows into a {type(scores).__module__.split('.')[0]} frame: "
+        f"{name}: {(~held_out).sum():,} rows, {len(loaded.classes_)} classes, "
+        f"trained in {took:.1f} s; "
+        f"scored {len(scores):,} held-out rows into a {type(scores).__module__.split('.')[0]} "
+        f"frame: "
         f"log loss {metrics['logloss']:.4f}, accuracy {1 - metrics['error']:.2%}"
     )
 

@@ -109,6 +109,17 @@ def test_a_frozen_worker_meets_the_timeout(device):
         assert tw.BoostingRegressor(n_estimators=9, device=device).fit(X, y).score(X, y) > 0.5
 
 
+def test_a_worker_paused_for_memory_meets_the_timeout():
+    def pause(dask_worker):
+        dask_worker.memory_manager.memory_pause_fraction = 1e-6
+
+    with cluster(1) as client, client.as_current(), dask.config.set({"tallywood.timeout": "2s"}):
+        client.run(pause)
+        wait_until(lambda: "paused" in str(client.run(lambda dask_worker: dask_worker.status)), 10)
+        with pytest.raises(TimeoutError, match="paused"):
+            tw.BoostingRegressor(device="cpu").fit([[1.0]], [1.0])
+
+
 def test_retries_are_bounded():
     def lose_contact():
         from tallywood.cluster.worker import WorkerLost

@@ -47,8 +47,11 @@ class _Pulse:
         self._open: dict[str, tuple[float, Answer[list[Any]]]] = {}
 
     async def _ask(self, worker: str) -> list[Any]:
-        answers = await self._client.run(take_reports, self._job, workers=[worker])
-        return list(answers[worker])
+        while True:
+            answers = await self._client.run(take_reports, self._job, workers=[worker])
+            if answers[worker] is not None:
+                return list(answers[worker])
+            await asyncio.sleep(_POLL_SECONDS)
 
     def answers(self) -> list[Any]:
         reports = []

@@ -29,7 +29,10 @@ def introduce(placement: Placement) -> Introduction:
     return Introduction(machine, card if device.is_gpu else None)
 
 
-def take_reports(job: str, dask_worker: Any) -> list[Any]:
+def take_reports(job: str, dask_worker: Any) -> list[Any] | None:
+    """None from a worker that Dask has paused for memory, and that will start no task."""
+    if dask_worker.status.name == "paused" and not dask_worker.state.executing:
+        return None
     return _drain(_REPORTS.get((job, dask_worker.address), deque()))
 
 

@@ -20,8 +20,8 @@ class WorkerLost(RuntimeError):
 
 def silence(whom: str, seconds: float) -> TimeoutError:
     return TimeoutError(
-        f"No answer from {whom} for {seconds:g} s. Restart what is frozen, or raise "
-        "tallywood.timeout if it is only slow."
+        f"No answer from {whom} for {seconds:g} s. Restart what is frozen or paused for memory, "
+        "or raise tallywood.timeout if it is only slow."
     )
 
 

@@ -48,7 +48,7 @@ class Budget:
         limits = {Tier.HOST: resources.host_bytes or free}
         if device.is_gpu:
             free = device.free_bytes() + held[Tier.DEVICE]
-            free -= min(max(free // 20, 2**28), free // 2)  # for kernels, graphs and NCCL
+            free -= min(max(free // 32, 2**28), free // 2)  # for kernels, graphs and NCCL
             limits = {Tier.DEVICE: min(resources.device_bytes or free, free), **limits}
         return cls(limits)
 
