@@ -24,6 +24,7 @@ from tallywood.io.part import FilePart, respell
 
 MAX_FEATURES = 65_535
 MAX_SPARSE_FEATURES = 2**24
+_SIDE_NAMES = ("y or sample_weight", "y or sample_weight", "base_margin")
 _PARTITION_CELLS = 2**26
 
 
@@ -124,7 +125,7 @@ class DaskSource(Source):
                 )
                 with dask.config.set({"optimization.tune.active": False}):
                     return list(paired.to_delayed())
-        cut = [_cut_like(side, features, team) for side in sides]
+        cut = [_cut_like(*side, features, team) for side in zip(sides, _SIDE_NAMES, strict=True)]
         return [dask.delayed(Partition)(*row) for row in zip(_blocks(features), *cut, strict=False)]
 
 
@@ -160,7 +161,7 @@ def _join(parts: list[Any]) -> Any:
     return concat(parts)
 
 
-def _cut_like(side: Any, features: Any, team: Team) -> list[Any]:
+def _cut_like(side: Any, name: str, features: Any, team: Team) -> list[Any]:
     """The target or the weights in the same runs of rows as the features."""
     if side is None or isinstance(side, str):
         return [side] * int(features.npartitions)
@@ -170,7 +171,7 @@ def _cut_like(side: Any, features: Any, team: Team) -> list[Any]:
         return _blocks(side)  # each pair's lengths are checked when it is read
     wanted = _lengths(features, team)
     held = _lengths(side, team) if lazy else [len(side)]
-    _require_same_length(sum(wanted), sum(held))
+    _require_same_length(sum(wanted), sum(held), name)
     spans = list(pairwise(accumulate(wanted, initial=0)))
     if not lazy:
         return team.place([slice_rows(side, *span) for span in spans])
@@ -189,11 +190,10 @@ def _cut_like(side: Any, features: Any, team: Team) -> list[Any]:
     return joined
 
 
-def _require_same_length(features: int, side: int) -> None:
+def _require_same_length(features: int, side: int, name: str) -> None:
     if features != side:
         raise ValueError(
-            f"Found inconsistent numbers of samples: X has {features} rows, but y, "
-            f"sample_weight or base_margin has {side}"
+            f"Found inconsistent numbers of samples: X has {features} rows, but {name} has {side}"
         )
 
 
@@ -307,9 +307,9 @@ def open_source(
             data = data.rechunk({1: -1}) if data.numblocks[1] > 1 else data
     if kind is Source:
         sides = [side.compute() if dask.is_dask_collection(side) else side for side in sides]
-        for side in sides:
+        for side, name in zip(sides, _SIDE_NAMES, strict=True):
             if side is not None and not isinstance(side, str):
-                _require_same_length(row_count(data), len(side))
+                _require_same_length(row_count(data), len(side), name)
     if present is None:
         if columns is not None or len(own) < sum(side is not None for side in sides):
             raise ValueError("An array has no column names: pass the target and weights as arrays")
