@@ -1,9 +1,10 @@
 """Boosting beyond memory on one GPU, and recovery from a killed worker.
 
-python benchmarks/out_of_core.py [external] [cliff] [disk] [growth] [billion] [recovery]
+python benchmarks/out_of_core.py [external] [cliff] [disk] [billion] [recovery]
 """
 
 import logging
+import multiprocessing
 import os
 import signal
 import sys
@@ -11,12 +12,12 @@ import tempfile
 import threading
 import time
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 
 import cupy as cp
 import dask
 import dask.array as da
 import numpy as np
-import psutil
 import xgboost as xgb
 from boosting_gpu import PEER, ours, peak_card_memory, timed
 from distributed import Client, LocalCluster
@@ -26,6 +27,7 @@ import tallywood as tw
 from tallywood.data import tiers
 from tallywood.device.gpu import POOL
 
+FREE = 10 * 10**9
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 
 
@@ -63,10 +65,16 @@ def tree_seconds(data, trees, **settings):
     return (time.perf_counter() - began) / trees, model, plan
 
 
-def external(rows=50_000_000, features=256, chunk=500_000, trees=5):
-    class Batches(xgb.DataIter):
-        seeds = iter(())
+def leave_free(size):
+    """Takes all but that much of the card, until the result is dropped."""
+    cp.get_default_memory_pool().free_all_blocks()
+    return cp.cuda.Memory(cp.cuda.runtime.memGetInfo()[0] - size)
 
+
+def peer_external(ratio, rows, features, chunk, trees):
+    """XGBoost's seconds a tree and its loss. It gets a new process, as it may run out of memory."""
+
+    class Batches(xgb.DataIter):
         def reset(self):
             self.seeds = iter(range(2, 2 + rows // chunk))
 
@@ -76,58 +84,53 @@ def external(rows=50_000_000, features=256, chunk=500_000, trees=5):
                 input_data(data=X, label=y)
             return seed is not None
 
-    X, y = make(cp, 200_000, features, seed=1)
-    cp.get_default_memory_pool().free_all_blocks()
-    ballast = cp.cuda.Memory(cp.cuda.runtime.memGetInfo()[0] - 10 * 10**9)
+    _ballast = leave_free(FREE)
+    # Its default page is a sixteenth of the card, so here it is a sixteenth of what is free.
+    batches = Batches(cache_prefix="cache", on_host=True, min_cache_page_bytes=FREE // 16)
+    batches.reset()
+    cp.cuda.set_allocator(cp.cuda.malloc_async)  # one pool for both, as XGBoost advises
+    with xgb.config_context(use_cuda_async_pool=True):
+        matrix = xgb.ExtMemQuantileDMatrix(batches, cache_host_ratio=ratio)
+        booster = xgb.train(PEER, matrix, 1)
+        took, _ = timed(lambda: [booster.update(matrix, at) for at in range(1, trees)])
+        X, y = make(cp, 200_000, features, seed=1)
+        margin = booster.inplace_predict(X, predict_type="margin")
+    return took / (trees - 1), log_loss(cp, margin, y)
+
+
+def external(rows=50_000_000, features=256, chunk=500_000, trees=4):
+    ballast = leave_free(FREE)
     with generated(rows, features, chunk) as data:
         own, model, plan = tree_seconds(data, trees)
+    del ballast
+    X, y = make(cp, 200_000, features, seed=1)
     loss = log_loss(cp, model.predict(X, output_margin=True), y)
     print(f"external tallywood {own * 1e3:.0f} ms a tree, loss {loss:.5f}. {plan}", flush=True)
-    POOL.free_all_blocks()
-    for ratio in (0.55, 0.7, 0.85, 1.0):  # the lowest that runs is the fastest
-        batches = Batches(cache_prefix="cache", on_host=True)
-        batches.reset()
-        try:
-            with xgb.config_context(use_cuda_async_pool=True):
-                matrix = xgb.ExtMemQuantileDMatrix(batches, cache_host_ratio=ratio)
-                cp.get_default_memory_pool().free_all_blocks()
-                booster = xgb.train(PEER, matrix, 1)
-                took, _ = timed(
-                    lambda m=matrix, b=booster: [b.update(m, at) for at in range(1, trees)]
-                )
-        except (xgb.core.XGBoostError, MemoryError):
-            print(f"external xgboost runs out of memory at cache_host_ratio={ratio}", flush=True)
-            matrix = booster = None
-            continue
-        peer, loss = (
-            took / (trees - 1),
-            log_loss(cp, booster.inplace_predict(X, predict_type="margin"), y),
-        )
+    for ratio in (0.6, 0.7, 0.85, 1.0):  # the lowest that runs is the fastest
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            job = process.submit(peer_external, ratio, rows, features, chunk, trees)
+            if job.exception():
+                print(f"external xgboost fails at {ratio}: {job.exception()!s:.200}", flush=True)
+                continue
+        peer, loss = job.result()
         print(
-            f"external xgboost {peer * 1e3:.0f} ms a tree at {ratio}, loss {loss:.5f}: "
-            f"{peer / own:.2f}x"
+            f"external xgboost {peer * 1e3:.0f} ms a tree at cache_host_ratio={ratio}, "
+            f"loss {loss:.5f}: {peer / own:.2f}x"
         )
-        break
-    del ballast
+        return
 
 
 def cliff(rows=20_000_000, features=256):
-    with generated(rows, features, 500_000) as data:
-        inside, _, _ = tree_seconds(data, 10)
     budget = int(rows * features / 1.1)
-    with (
-        dask.config.set({"tallywood.memory.device": budget}),
-        generated(rows, features, 100_000) as data,
-    ):
-        outside, _, plan = tree_seconds(data, 10)
-        overflow = next(iter(data._tables.values()))[1].bytes_by_tier[tiers.Tier.HOST]
-    pinned, target = cp.cuda.alloc_pinned_memory(2**30), cp.empty(2**30, "u1")
-    bus = 2**30 / timed(lambda: target.set(np.frombuffer(pinned, "u1", 2**30)), 3)[0]
-    print(
-        f"cliff    {inside * 1e3:.0f} ms a tree in memory, "
-        f"{outside * 1e3:.0f} ms at 1.1 times the budget; "
-        f"the bus moves {bus / 1e9:.0f} GB/s. {plan}; {overflow / 1e9:.1f} GB of it stored pages"
-    )
+    with dask.config.set({"tallywood.memory.device": budget}):
+        data = generated(rows, features, 500_000)
+        outside, _, plan = tree_seconds(data, 5)
+    print(f"cliff    {outside * 1e3:.0f} ms a tree at 1.1 times the budget. {plan}", flush=True)
+    data.close()
+    inside, _, _ = tree_seconds(data, 10)
+    pinned, target = cp.cuda.alloc_pinned_memory(2**28), cp.empty(2**28, "u1")
+    bus = 2**28 / timed(lambda: target.set(np.frombuffer(pinned, "u1", 2**28)), 3)[0]
+    print(f"cliff    {inside * 1e3:.0f} ms a tree in memory; the bus moves {bus / 1e9:.0f} GB/s")
 
 
 def disk(rows=12_000_000, features=256):
@@ -172,34 +175,6 @@ def disk(rows=12_000_000, features=256):
         f"disk     {own / 1e9:.2f} GB/s through a fit; the disk reads {rate / 1e9:.2f}: "
         f"{own / rate:.0%}. {CLOCK.plans[-1][1]}"
     )
-
-
-def growth(features=28):
-    """Tables whose pages and state are 10 and 100 times the two budgets together."""
-    limits = {
-        "tallywood.memory.device": "48MB",
-        "tallywood.memory.host": "16MB",
-        "tallywood.spill-dir": ".",
-    }
-    for rows in (1_000_000, 10_000_000, 100_000_000):  # the first warms up
-        process, done = psutil.Process(), threading.Event()
-        resident = [process.memory_info().rss] * 2
-
-        def sample(resident=resident, process=process, done=done):
-            while not done.wait(0.02):
-                resident[1] = max(resident[1], process.memory_info().rss)
-
-        POOL.free_all_blocks()
-        threading.Thread(target=sample).start()
-        with dask.config.set(limits), peak_card_memory() as peak:
-            model = ours(1).set_params(max_depth=3)
-            took, _ = timed(lambda m=model, rows=rows: m.fit(generated(rows, features, 250_000)))
-        done.set()
-        print(
-            f"growth   {rows:>11,} rows: {took:.1f} s, {peak[0] / 1e6:.0f} MB more on the card, "
-            f"{(resident[1] - resident[0]) / 1e6:.0f} MB more on the host. {CLOCK.plans[-1][1]}",
-            flush=True,
-        )
 
 
 def billion(rows=1_000_000_000, features=28, trees=20):
@@ -250,7 +225,7 @@ CLOCK = Clock()
 
 if __name__ == "__main__":
     print(f"{cp.cuda.runtime.getDeviceProperties(0)['name'].decode()}, XGBoost {xgb.__version__}")
-    jobs = {job.__name__: job for job in (cliff, disk, growth, billion, recovery, external)}
+    jobs = {job.__name__: job for job in (cliff, disk, billion, recovery, external)}
     for name in sys.argv[1:] or jobs:
         jobs[name]()
         POOL.free_all_blocks()

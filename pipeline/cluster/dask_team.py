@@ -245,6 +245,6 @@ class DaskTeam(Team):
                     future.result()
                 lost = WorkerLost(str(future.exception()))
             elif future.status == "cancelled":
-                lost = WorkerLost("Rows that Dask cannot compute again were lost with a worker")
+                lost = WorkerLost("A worker that held rows was lost")
         if lost:
             raise lost

@@ -93,7 +93,7 @@ class Team:
                         f"Gave up after {failures} attempts without progress. {error}. If workers "
                         "are killed for memory, lower tallywood.memory.host or the partition size."
                     ) from error
-                logging.getLogger("tallywood").warning("%s. Going on without it.", error)
+                logging.getLogger("tallywood").warning("%s. Going on, with its rows read again.", error)
             self.muster()
 
 

@@ -48,7 +48,7 @@ class SpillFile:
                 if self._file is None:
                     self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
                     self._file = tempfile.TemporaryFile(dir=self.folder, prefix="tallywood-")  # noqa: SIM115
-                    finalize(self, self._file.raw.close)  # type: ignore[attr-defined]
+                    finalize(self, self._file.raw.close)
                 self._file.seek(offset)
                 yield self._file
         except OSError as error:
@@ -151,6 +151,7 @@ class Buffer:
             self._enter(tier)
         else:
             self._allocate(tier)
+            assert self._host is not None
             flat.get(out=self._host) if is_on_gpu(flat) else np.copyto(self._host, flat)
 
     def move(self, tier: Tier) -> None:
