@@ -63,6 +63,8 @@ def cluster(workers, threads=1, **options):
     The client is not the default one: use it through `client.as_current()`.
     """
     with (
+        # Or the cluster gives up a killed worker that is slow to restart.
+        dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}),
         LocalCluster(
             n_workers=workers,
             threads_per_worker=threads,
