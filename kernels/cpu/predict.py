@@ -10,7 +10,7 @@ _TILE = 64  # rows that walk a tree abreast, so that their loads overlap
 
 @kernel
 def _predict(start: int, stop: int, codes: Array, trees: Trees, margins: Array) -> None:
-    nodes, mask_of, masks = trees.nodes, trees.mask_of, trees.masks
+    words, mask_of, masks = trees.nodes.view(np.uint64).reshape(-1), trees.mask_of, trees.masks
     at = np.empty(_TILE, np.uint32)
     for tile in range(start, stop, _TILE):
         rows = codes[tile : min(tile + _TILE, stop)]
@@ -20,12 +20,13 @@ def _predict(start: int, stop: int, codes: Array, trees: Trees, margins: Array) 
                 for _ in range(trees.roots[tree, 1]):
                     for row in range(len(rows)):
                         node = at[row]
-                        rule = np.int64(nodes[node, 1])
-                        code = np.int64(rows[row, np.uint64(rule >> 16)])
-                        right = (code + (rule >> 8)) & 255 > rule & 255
+                        word = words[node]  # one load, and byte arithmetic that needs no masking
+                        code = rows[row, word >> np.uint64(48)]
+                        shifted = np.uint8(code + np.uint8(word >> np.uint64(40)))
+                        right = shifted > np.uint8(word >> np.uint64(32))
                         if len(masks) and mask_of[node] >= 0:
                             right = (masks[mask_of[node], code >> 5] >> (code & 31)) & 1 == 0
-                        at[row] = nodes[node, 0] + right
+                        at[row] = np.uint32(word) + np.uint32(right)
                 for column in range(trees.values.shape[1]):
                     sums = margins[output + column, tile : tile + len(rows)]
                     for row in range(len(rows)):
