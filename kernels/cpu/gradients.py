@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tallywood.kernels.cpu.threads import kernel, register_formula, spread
+from tallywood.kernels.cpu.threads import kernel, kernel_for, register_formula, spread
 from tallywood.kernels.formulas import scale_exponent
 from tallywood.kernels.records import (
     DIGIT_BITS,
@@ -61,7 +61,7 @@ def _compile(formula: GradientFormula, task: int) -> Callable[..., Array]:
     register_formula(formula)
     source = inspect.getsource(formula)
 
-    @kernel
+    @kernel_for(f"{task} {source}")
     def visit(start: int, stop: int, inputs: Any, outputs: Any) -> Array:
         _ = source  # Numba's disk cache is keyed by the closure, so an edited formula misses it
         parameter, floor, margin, target, label, offset, weight = inputs

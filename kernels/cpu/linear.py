@@ -9,7 +9,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from tallywood.kernels.cpu.threads import kernel, register_formula, run_each, share_out
+from tallywood.kernels.cpu.threads import kernel, kernel_for, register_formula, run_each, share_out
 from tallywood.kernels.linear_records import (
     CURVATURE,
     GRADIENT,
@@ -106,7 +106,7 @@ def _compile(slopes: GradientFormula, value: GradientFormula) -> Callable[..., N
     register_formula(value)
     source = inspect.getsource(slopes) + inspect.getsource(value)
 
-    @kernel
+    @kernel_for(source)
     def visit(start: int, stop: int, task: int, rows: Any, model: Any, out: Array) -> None:
         _ = source  # Numba's disk cache is keyed by the closure, so an edited formula misses it
         numbers, entries, target, weight, base_margin = rows

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextvars import ContextVar
 from functools import cache
+from hashlib import sha256
 from itertools import pairwise
 from typing import Any, TypeVar, cast
 
@@ -26,6 +27,16 @@ _WORK_FOR_A_THREAD = 150_000  # about as many nanoseconds as waking one costs
 
 def kernel(function: Function) -> Function:
     return cast(Function, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
+
+
+def kernel_for(variant: str) -> Callable[[Function], Function]:
+    """For a closure. Numba links cached code by name, so each variant needs a name of its own."""
+
+    def compile_named(function: Function) -> Function:
+        function.__qualname__ += f"_{sha256(variant.encode()).hexdigest()[:12]}"
+        return kernel(function)
+
+    return compile_named
 
 
 def inlined(function: Function) -> Function:
