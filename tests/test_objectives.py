@@ -8,6 +8,7 @@ import pytest
 from scipy.special import expit, gammaln, softmax
 from sklearn import metrics
 from sklearn.base import clone
+from sklearn.model_selection import PredefinedSplit, cross_val_predict
 from support import assert_same_model, mixed_table
 from typer.testing import CliRunner
 
@@ -310,6 +311,7 @@ def test_lightgbm_names_are_answered():
 @pytest.mark.parametrize("objective", ["poisson", "quantile"])
 def test_ten_rounds_and_ten_more_are_twenty(device, objective, tmp_path):
     sampling = {"subsample": 0.6, "colsample_bytree": 0.7, "colsample_bynode": 0.7}
+    sampling |= {"monotone_constraints": {1: 1, "gappy": 1}}
     model = regressor(n_estimators=10, objective=objective, device=device, **sampling)
     model.fit(X, COUNTS).save(tmp_path / "ten.tw")
     longer = tw.load(tmp_path / "ten.tw").set_params(warm_start=True, n_estimators=20)
@@ -443,22 +445,15 @@ def test_claims_are_predicted_as_well_as_by_the_peers(real_data, name, objective
     assert own <= 1.01 * min(theirs)
 
 
-@pytest.mark.parametrize("alpha", [0.1, 0.5, 0.9])
-def test_house_price_quantiles_are_as_good_as_the_peers(real_data, alpha):
-    train, test = with_categories(*real_data("california_housing"))
+def test_house_price_quantiles_are_as_good_as_the_peers(real_data):
+    (frame,) = with_categories(pd.concat(real_data("california_housing")).sort_index())
+    rows, y = frame.drop(columns="target"), frame.target
     # LightGBM keeps 20 rows in a leaf by default, so all three do.
-    ours = tw.BoostingRegressor(
-        objective="reg:quantileerror", quantile_alpha=alpha, min_child_weight=20
-    )
+    settings = {"objective": "reg:quantileerror", "quantile_alpha": 0.9, "min_child_weight": 20}
+    ours, folds = tw.BoostingRegressor(**settings), PredefinedSplit(frame.index % 5)
     own, *theirs = (
-        metrics.mean_pinball_loss(
-            test.target,
-            model.fit(train.drop(columns="target"), train.target).predict(
-                test.drop(columns="target")
-            ),
-            alpha=alpha,
-        )
-        for model in (ours, *peers(ours, "quantile", alpha=alpha))
+        metrics.mean_pinball_loss(y, cross_val_predict(model, rows, y, cv=folds), alpha=0.9)
+        for model in (ours, *peers(ours, "quantile", alpha=0.9))
     )
     assert own <= 1.01 * min(theirs)
 

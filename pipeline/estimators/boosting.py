@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
+from hashlib import sha256
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
@@ -247,7 +248,15 @@ class Boosting(TreeEstimator):
         max_bin, name = self._number("max_bin", 256, 2, 256, whole=True), type(self).__name__
         missing = math.nan if self.missing is None else float(self.missing)
         earlier = self._earlier(max_bin, missing)
-        saver = self._checkpoint(checkpoint, earlier)
+        saver = None
+        if checkpoint is not None:
+            nodes = earlier.ensemble.nodes.tobytes() if earlier else b""
+            saver = self._checkpoint(
+                checkpoint,
+                earlier_trees=sha256(nodes).hexdigest()[:16],
+                objective_function=getattr(self.objective, "__name__", None),
+                metrics=[metric.name for metric in self._checked(classes=2).metrics],
+            )
         team, verify = current_team(self.device, self._threads()), saver is not None
         if earlier is None:
             binning, table = training_table(
@@ -341,12 +350,16 @@ class Boosting(TreeEstimator):
     def _to_contents(self) -> Contents:
         header, arrays = super()._to_contents()
         fit = {"metrics": self._recorded, "best": self._best, "trained_with": self._trained_with}
+        if isinstance(signs := self._settings()["monotone_constraints"], dict):
+            fit["monotone_pairs"] = list(signs.items())  # JSON would make positions into names
         return Contents({**header, **fit}, {**arrays, "history": self._history})
 
     def _restore(self, contents: Contents) -> None:
         header = contents.header
         self._recorded, self._history = tuple(header["metrics"]), contents.arrays["history"]
         self._best, self._trained_with = header["best"], header["trained_with"]
+        if "monotone_pairs" in header:
+            self.monotone_constraints = dict(header["monotone_pairs"])
         super()._restore(contents)
         classes = len(self.model_.schema.classes or ())
         self._fitted_loss = type(self)(**self._trained_with)._loss(classes)

@@ -1,7 +1,6 @@
 """What boosting and forests share as estimators."""
 
 import os
-from hashlib import sha256
 from typing import Any
 
 import numpy as np
@@ -28,14 +27,12 @@ class TreeEstimator(TreeServing):
         return tags
 
     def _checkpoint(
-        self, folder: str | os.PathLike[str] | None, earlier: TreeModel | None = None
+        self, folder: str | os.PathLike[str] | None, **more: object
     ) -> Checkpoint | None:
         if folder is None:
             return None
         shaping = {k: v for k, v in self._settings().items() if k not in MACHINE_SETTINGS}
-        if earlier is not None:
-            shaping["earlier trees"] = sha256(earlier.ensemble.nodes.tobytes()).hexdigest()[:16]
-        return Checkpoint(folder, {"estimator": type(self).__name__, **shaping})
+        return Checkpoint(folder, {"estimator": type(self).__name__, **shaping, **more})
 
     def evaluate(
         self,
