@@ -77,7 +77,7 @@ def test_every_tier_gives_the_same_model_and_metrics(
 def test_wide_pages_cross_the_bus_whole(features):
     X = np.random.default_rng(0).normal(size=(40_000, features)).astype("f4")
     y = X[:, 0] * X[:, -1] + np.random.default_rng(1).standard_cauchy(len(X))
-    settings = {"n_estimators": 3, "max_depth": 5, "max_bin": 16}
+    settings = {"n_estimators": 3, "max_depth": 5, "max_bin": 17}
     with budgets(device=X.size + 200_000):
         data = tw.Dataset(X, y)
         model = tw.BoostingRegressor(device="cuda", **settings).fit(data)
