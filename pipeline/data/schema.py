@@ -170,7 +170,8 @@ class Binning:
 
     def histogram_layout(self) -> tuple[np.ndarray, int]:
         """The kernels' feature table, and the cells in one histogram."""
-        cells = np.cumsum([0, *(self.bins + self.bins % 2)])  # even, so that sectors stay whole
+        sizes = self.bins + self.bins % 2  # even, so that sectors stay whole
+        cells = np.append(0, np.cumsum(sizes))
         table = np.column_stack([cells[:-1], self.bins, self.kinds, np.zeros_like(self.bins)])
         return table.astype(np.int32), int(cells[-1])
 
