@@ -33,7 +33,6 @@ struct State {
   }
 };
 
-INLINE double clip(double value, double low, double high) { return fmin(fmax(value, low), high); }
 INLINE double combine(double a, double b, bool largest) { return largest ? fmax(a, b) : a + b; }
 
 INLINE double warp_total(double value, bool largest = false) {
