@@ -1,5 +1,6 @@
 """Boosting's settings two at a time: each pair gives one model, however the work is laid out."""
 
+import gc
 import logging
 from contextlib import nullcontext
 from itertools import combinations, product
@@ -16,7 +17,7 @@ from support import assert_same_model, cluster, cut_at
 import tallywood as tw
 from tallywood.trees.queries import QUERY_ROW_BYTES
 
-ROWS = 20_000
+ROWS = 28_000
 
 
 def squared(y, margin):
@@ -45,7 +46,7 @@ SETTINGS = {
         "monotone": {"monotone_constraints": {0: 1, 1: -1}, "max_delta_step": 0.5},
         "grouped": {"interaction_constraints": [[0, 2, 3], [1, 4, 5]], "min_child_samples": 150},
     },
-    "bins": {"16 bins": {"max_bin": 16}, "40 bins": {"max_bin": 40}},
+    "bins": {"16 bins": {"max_bin": 16}, "24 bins": {"max_bin": 24}},
 }
 FACTORS = {
     "objective": list(OBJECTIVES),
@@ -86,7 +87,7 @@ def table(case):
     margins = rng.normal(size=(ROWS, 3) if case["objective"] == "softmax" else ROWS) / 4
     return X, {
         "target": y + rng.random(ROWS) * (case["objective"] == "quantile"),
-        "weight": qid % 4 * 0.7 if case["sides"] == "weights" else None,
+        "weight": qid % 9 * 0.3 if case["sides"] == "weights" else None,
         "base_margin": margins if case["sides"] == "base margins" else None,
         "group": qid if case["objective"] == "ranking" else None,
     }
@@ -106,10 +107,11 @@ def test_every_pair_of_settings_gives_one_model(case, device, client, tmp_path, 
     if case["storage"] == "sparse":
         rows = rows.map_blocks(sparse.csr_matrix, meta=sparse.csr_matrix((0, 0)))
     ranking_bytes = QUERY_ROW_BYTES * ROWS * model.is_ranker
-    limit = {f"tallywood.memory.{'host' if device == 'cpu' else 'device'}": 850_000 + ranking_bytes}
+    limit = {f"tallywood.memory.{'host' if device == 'cpu' else 'device'}": 900_000 + ranking_bytes}
     limit = {} if case["layout"] == "workers" else {**limit, "tallywood.spill-dir": str(tmp_path)}
     workers = nullcontext() if case["layout"] == "out of core" else client.as_current()
     caplog.set_level(logging.INFO, "tallywood")
+    gc.collect()  # earlier tests' pages would count against the budget
     with dask.config.set(limit), workers, held_out[0], tw.Dataset(rows, **sides) as data:
         held_out[0].close()
         if case["course"] == "warm start":
@@ -125,9 +127,9 @@ def test_every_pair_of_settings_gives_one_model(case, device, client, tmp_path, 
 @pytest.mark.parametrize(("objective", "start"), [("squared_error", 7.5), ("absolute_error", 10)])
 def test_the_starting_value_is_that_of_all_workers_rows(client, device, objective, start):
     frame = cut_at(pd.DataFrame({"x": 1.0, "y": [0.0, 10, 10, 10]}), [1])
-    with client.as_current():
+    with client.as_current(), tw.Dataset(frame, "y") as data:
         model = tw.BoostingRegressor(objective=objective, n_estimators=1, device=device)
-        assert model.fit(frame, "y").model_.ensemble.base == start
+        assert model.fit(data).model_.ensemble.base == start
 
 
 @pytest.mark.parametrize("cuts", [[0], [30, 30, 100]])

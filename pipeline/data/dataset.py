@@ -73,7 +73,8 @@ class Dataset:
 
     def close(self) -> None:
         """Frees the pages. A later fit reads the source again."""
-        self._tables.clear()
+        while self._tables:  # a reference cycle elsewhere must not keep them until it is collected
+            self._tables.popitem()[1][1].drop()
 
     def __enter__(self) -> Self:
         return self

@@ -349,7 +349,11 @@ class Boosting(TreeEstimator):
 
     def _to_contents(self) -> Contents:
         header, arrays = super()._to_contents()
-        fit = {"metrics": self._recorded, "best": self._best, "trained_with": self._trained_with}
+        fit: dict[str, object] = {
+            "metrics": self._recorded,
+            "best": self._best,
+            "trained_with": self._trained_with,
+        }
         if isinstance(signs := self._settings()["monotone_constraints"], dict):
             fit["monotone_pairs"] = list(signs.items())  # JSON would make positions into names
         return Contents({**header, **fit}, {**arrays, "history": self._history})
