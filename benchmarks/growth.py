@@ -4,6 +4,8 @@ python benchmarks/growth.py [leaves] [narrow] [modes] [lightgbm]    on one GPU
 python benchmarks/growth.py cpu
 """
 
+import gc
+import statistics
 import sys
 import time
 
@@ -31,11 +33,15 @@ MODES = {
 
 
 def a_tree(train, trees):
-    """Milliseconds a tree after a warm-up, and the model. Every `train` waits for its device."""
+    """Median milliseconds a tree, and the model. Every `train` waits for its device."""
     train(3)
-    began = time.perf_counter()
-    model = train(trees)
-    return (time.perf_counter() - began) / trees * 1e3, model
+    gc.collect()  # an earlier table is not freed on this one's time
+    seconds = []
+    while len(seconds) < 5 and sum(seconds) < 1.5:
+        began = time.perf_counter()
+        model = train(trees)
+        seconds.append(time.perf_counter() - began)
+    return statistics.median(seconds) / trees * 1e3, model
 
 
 class Race:
