@@ -1,15 +1,15 @@
 """Splits a forest's nodes by impurity: large ones from histograms, small ones to the end."""
 
 import math
-from typing import Any, cast
+from typing import Any
 
-import numba
 import numpy as np
 
 from tallywood.kernels.cpu.forest_rows import add_row, feature_at, goes_left, stream
 from tallywood.kernels.cpu.threads import (
     Function,
     kernel,
+    kernel_for,
     register_formula,
     run_each,
     share_out,
@@ -39,8 +39,7 @@ for _formula in FORMULAS:
 
 def _borrowing(function: Function) -> Function:
     """A kernel that allocates nothing, and so need not count references to its arrays."""
-    options = {"nogil": True, "cache": True, "error_model": "numpy", "_nrt": False}
-    return cast(Function, numba.njit(**options)(function))
+    return kernel_for(_nrt=False)(function)
 
 
 @_borrowing

@@ -44,7 +44,8 @@ def _pack(g: int, h: int, row: Any, low: Array, high: Array) -> None:
 
 @kernel
 def _add_exactly(value: float, repeats: int, digits: Array) -> None:
-    bits, exponent = np.float64(value).view(np.int64), np.int64(_exponent(value))
+    bits: Any = np.float64(value).view(np.int64)
+    exponent = (bits >> 52) & (EXPONENTS - 1)
     if exponent == EXPONENTS - 1:
         digits[DIGITS - 1] += 1
         return
@@ -63,7 +64,6 @@ def _compile(formula: GradientFormula, task: int) -> Callable[..., Array]:
 
     @kernel_for(f"{task} {source}")
     def visit(start: int, stop: int, inputs: Any, outputs: Any) -> Array:
-        _ = source  # Numba's disk cache is keyed by the closure, so an edited formula misses it
         parameter, floor, margin, target, label, offset, weight = inputs
         counts = np.zeros((2, (0, EXPONENTS, DIGITS)[task]), np.int64)
         for index in range(start, stop):
@@ -78,8 +78,8 @@ def _compile(formula: GradientFormula, task: int) -> Callable[..., Array]:
                     factor = weight[row]
             if task == _QUANTISE:
                 scale, low, high = outputs
-                whole_g = np.int64(np.rint(g * factor * scale[0]))
-                whole_h = max(np.int64(np.rint(h * factor * scale[1])), 1)
+                whole_g = int(np.rint(g * factor * scale[0]))
+                whole_h = max(int(np.rint(h * factor * scale[1])), 1)
                 _pack(whole_g * repeats, whole_h * repeats, row, low, high)
             elif task == _COUNT:
                 counts[0, _exponent(max(abs(g), floor) * factor)] += repeats

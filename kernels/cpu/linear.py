@@ -6,7 +6,6 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-import numba
 import numpy as np
 
 from tallywood.kernels.cpu.threads import kernel, kernel_for, register_formula, run_each, share_out
@@ -23,10 +22,10 @@ from tallywood.kernels.records import Array, GradientFormula
 
 _TILE = 32  # rows that stay in the cache between their margins and their gradient
 
-# Sums may be reordered, so that they run in vector registers.
-_summing: Callable[[Callable[..., None]], Callable[..., None]] = numba.njit(
-    nogil=True, cache=True, fastmath={"reassoc", "contract"}
-)
+
+def _summing(function: Callable[..., None]) -> Callable[..., None]:
+    """Sums may be reordered, so that they run in vector registers."""
+    return kernel_for(fastmath={"reassoc", "contract"})(function)
 
 
 @kernel

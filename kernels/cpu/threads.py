@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from functools import cache
 from hashlib import sha256
 from itertools import pairwise
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
@@ -25,18 +26,28 @@ THREADS: ContextVar[int] = ContextVar("threads", default=1)
 _WORK_FOR_A_THREAD = 150_000  # about as many nanoseconds as waking one costs
 
 
-def kernel(function: Function) -> Function:
-    return cast(Function, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
+@cache
+def _sources() -> bytes:
+    paths = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return sha256(b"".join(path.read_bytes() for path in paths)).digest()
 
 
-def kernel_for(variant: str) -> Callable[[Function], Function]:
-    """For a closure. Numba links cached code by name, so each variant needs a name of its own."""
+def kernel_for(variant: str = "", **options: object) -> Callable[[Function], Function]:
+    """Numba finds cached code by name, and misses changes to a closure or to other files.
+
+    So the name gets a digest of the closure's `variant`, and of all the kernels' source.
+    """
 
     def compile_named(function: Function) -> Function:
-        function.__qualname__ += f"_{sha256(variant.encode()).hexdigest()[:12]}"
-        return kernel(function)
+        function.__qualname__ += f"_{sha256(_sources() + variant.encode()).hexdigest()[:12]}"
+        jit = numba.njit(nogil=True, cache=True, error_model="numpy", **options)
+        return cast(Function, jit(function))
 
     return compile_named
+
+
+def kernel(function: Function) -> Function:
+    return kernel_for()(function)
 
 
 def inlined(function: Function) -> Function:
