@@ -1,6 +1,7 @@
 import io
 import pickle
 import sys
+from datetime import date
 
 import numpy as np
 import pandas as pd
@@ -30,6 +31,8 @@ def test_scikit_learn_checks(estimator, check):
         np.array([1.0, 5.0], "f4"),
         np.array(["pear", "apple", "fig"], object),
         np.array(["2021-01-01", "2020-01-01"], "M8[ns]"),
+        np.array(["2021-01-01", "2020-01-01"], "M8[D]"),
+        np.array([b"yes", "né".encode()]),
     ],
     ids=str,
 )
@@ -40,6 +43,13 @@ def test_labels_of_any_type_come_back_as_they_went_in(device, labels, tmp_path):
     model = tw.load(tmp_path / "m.tw")
     np.testing.assert_array_equal(model.classes_, np.sort(labels), strict=True)
     np.testing.assert_array_equal(model.predict(X), y, strict=True)
+
+
+@pytest.mark.parametrize("kind", [object, "category"])
+def test_date_objects_as_labels_come_back_as_dates(kind):
+    X, y = np.arange(40)[:, None] % 2, [date(2020, 1, 1), date(2021, 5, 5)] * 20
+    model = tw.BoostingClassifier(n_estimators=3).fit(X, pd.Series(y, dtype=kind))
+    assert model.predict(X).tolist() == y
 
 
 @pytest.mark.parametrize("classes", [2, 3])

@@ -12,6 +12,7 @@ from tallywood.kernels.records import MISSING, Array
 
 Label = str | int | float | bool
 
+_OBJECT_TYPES = {"boolean": "bool", "bytes": "S", "date": "M8[D]", "datetime": "M8[ns]"}
 _NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 
 
@@ -177,16 +178,25 @@ def _from_cudf(series: Any, name: str, device: Device) -> Array | Text:
 
 
 def label_type(values: Any) -> str | None:
-    """The NumPy type of raw numeric, boolean or time values, which `as_column` does not keep."""
+    """The NumPy type that gives back raw labels, which `as_column` makes numbers or text."""
+    dtype = getattr(values, "dtype", None)
+    if isinstance(dtype, pd.CategoricalDtype):
+        return label_type(dtype.categories)
     if isinstance(values, pa.Array | pa.ChunkedArray):
         dtype = values[:0].to_numpy(zero_copy_only=False).dtype
-    else:
-        dtype = getattr(values.dtype, "numpy_dtype", values.dtype)
-        if isinstance(values, np.ndarray | pd.Series) and dtype == np.dtype(object):
-            return "bool" if pd.api.types.infer_dtype(values) == "boolean" else None
-    if getattr(dtype, "kind", "O") in "mM":
-        return f"{dtype.kind}8[ns]"
-    return dtype.name if isinstance(dtype, np.dtype) and dtype.kind in "biuf" else None
+    dtype = getattr(dtype, "numpy_dtype", dtype)
+    kind = getattr(dtype, "kind", "O")
+    if kind == "O" and isinstance(values, np.ndarray | pd.Series | pd.Index):
+        return _OBJECT_TYPES.get(pd.api.types.infer_dtype(values))
+    if kind in "mM":
+        return "M8[D]" if dtype == np.dtype("M8[D]") else f"{kind}8[ns]"
+    return (
+        "S"
+        if kind == "S"
+        else dtype.name
+        if isinstance(dtype, np.dtype) and kind in "biuf"
+        else None
+    )
 
 
 def as_text(column: Array | Text, device: Device) -> Text:

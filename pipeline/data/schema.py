@@ -37,8 +37,12 @@ class Schema:
         return len(self.categories)
 
     def class_array(self) -> np.ndarray:
-        is_text = any(isinstance(label, str) for label in self.classes or ())
-        return np.array(self.classes, object if is_text else self.label_type)
+        labels, kind = self.classes or (), self.label_type
+        if kind == "S":
+            return np.char.encode(np.array(labels, str), "utf-8")
+        if kind == "M8[D]":
+            return np.array(labels, np.int64).view("M8[ns]").astype(kind)
+        return np.array(labels, object if any(isinstance(label, str) for label in labels) else kind)
 
     def reading(self, source: Source, owner: str, *, linear: bool = False) -> Reading:
         """How to take these columns from another table: by name if both sides have names."""
