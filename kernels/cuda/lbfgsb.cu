@@ -33,6 +33,8 @@ struct State {
   }
 };
 
+// Even a NaN lands inside.
+INLINE double into_box(double value, double low, double high) { return fmin(fmax(value, low), high); }
 INLINE double combine(double a, double b, bool largest) { return largest ? fmax(a, b) : a + b; }
 
 INLINE double warp_total(double value, bool largest = false) {
@@ -300,11 +302,11 @@ KERNEL __launch_bounds__(THREADS) aim(const State state, REAL* copy, const doubl
         combined = fma(weights[pair], (double)__ldg(y), combined);
         combined = fma(weights[pairs + pair], (double)__ldg(y + state.stride), combined);
       }
-      const double wanted = x + (combined - g) / theta, cauchy = clip(x - cauchy_time * g, low, high);
-      target = clip(wanted, low, high);
+      const double wanted = x + (combined - g) / theta, cauchy = into_box(x - cauchy_time * g, low, high);
+      target = into_box(wanted, low, high);
       const double allowed = target != wanted ? (target - cauchy) / (wanted - cauchy) : 1.0;
       totals[2] = fmax(totals[2], -allowed);
-      if (allowed > fraction) target = clip(cauchy + fraction * (wanted - cauchy), low, high);
+      if (allowed > fraction) target = into_box(cauchy + fraction * (wanted - cauchy), low, high);
     }
     const double move = (REAL)((REAL)target - x), distance = room(x, move, low, high);
     state.trial[at] = copy[at] = target, state.s(pairs)[at] = move;
@@ -318,6 +320,6 @@ KERNEL __launch_bounds__(THREADS) aim(const State state, REAL* copy, const doubl
 KERNEL advance(const State state, REAL* copy, double step) {
   FOR_EACH_ROW(at, state.size) {
     const double wanted = state.x[at] + step * state.s(state.pairs)[at];
-    state.trial[at] = copy[at] = clip(wanted, state.lower(at), state.upper(at));
+    state.trial[at] = copy[at] = into_box(wanted, state.lower(at), state.upper(at));
   }
 }
