@@ -188,6 +188,12 @@ def test_a_corrupt_parquet_file_is_named(tmp_path, device, spot):
         tw.BoostingRegressor(device=device).fit(tmp_path, "y")
 
 
-@pytest.fixture(autouse=True)
-def _nothing_left_over_from_other_tests():
-    gc.collect()  # their pages would count against these small budgets
+def test_a_dropped_dataset_in_a_reference_cycle_does_not_use_up_the_budget(tmp_path):
+    gc.disable()
+    try:
+        cycle = [spilled(tmp_path)]
+        cycle.append(cycle)
+        del cycle
+        assert spilled(tmp_path)[1].n_features_in_ == 6
+    finally:
+        gc.enable()

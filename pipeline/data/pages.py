@@ -1,5 +1,6 @@
 """A worker's pages during a fit: their rows' state, their tiers, and the scan over them."""
 
+import gc
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -216,6 +217,9 @@ def arrange(
     device, near = tables[0].device, budget.near
     own = sum((table.bytes_by_tier() for table in tables), Counter[Tier]())
     others = held_bytes(device) - own
+    if any(others[tier] > limit // 4 for tier, limit in budget.limits.items()):
+        gc.collect()  # they may be those of a dropped Dataset that a reference cycle still holds
+        others = held_bytes(device) - own
     left = {tier: limit - others[tier] for tier, limit in budget.limits.items()}
     working = reserved if isinstance(reserved, Working) else Working(reserved)
     claims = _claims(tables)

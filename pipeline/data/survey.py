@@ -21,7 +21,7 @@ from tallywood.device import Device
 from tallywood.kernels.records import MISSING, Array
 
 TARGET = -1  # the target's key among the tallies
-_FAN_IN = 8
+_FAN_IN = 2  # counts that wait for their siblings take memory
 
 
 @dataclass(frozen=True)
