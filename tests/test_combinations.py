@@ -106,8 +106,8 @@ def test_every_pair_of_settings_gives_one_model(case, device, client, tmp_path, 
     rows = da.from_array(X, chunks=((1, 7000, 5000, ROWS - 12_001), -1))
     if case["storage"] == "sparse":
         rows = rows.map_blocks(sparse.csr_matrix, meta=sparse.csr_matrix((0, 0)))
-    ranking_bytes = QUERY_ROW_BYTES * ROWS * model.is_ranker
-    limit = {f"tallywood.memory.{'host' if device == 'cpu' else 'device'}": 900_000 + ranking_bytes}
+    ranking_bytes = (QUERY_ROW_BYTES + 16) * ROWS * model.is_ranker
+    limit = {f"tallywood.memory.{'host' if device == 'cpu' else 'device'}": 600_000 + ranking_bytes}
     limit = {} if case["layout"] == "workers" else {**limit, "tallywood.spill-dir": str(tmp_path)}
     workers = nullcontext() if case["layout"] == "out of core" else client.as_current()
     caplog.set_level(logging.INFO, "tallywood")

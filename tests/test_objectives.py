@@ -86,15 +86,20 @@ def test_refitted_leaves_keep_the_constraints(device):
     assert nodes["value"][nodes["left"].isna()].abs().max() == pytest.approx(0.3)
 
 
-@pytest.mark.parametrize("objective", ["count:poisson", "reg:gamma", "reg:tweedie"])
-def test_log_links_grow_xgboosts_trees(device, objective):
-    xgboost = pytest.importorskip("xgboost")
-    coarse, target = NUMBERS.round().clip(upper=20).fillna(9), COUNTS + 0.5
-    settings = {"n_estimators": 5, "max_depth": 3, "learning_rate": 0.3, "objective": objective}
-    ours = tw.BoostingRegressor(**settings, base_score=1.0, device=device)
-    theirs, offset = xgboost.XGBRegressor(**settings, n_jobs=1), {"base_margin": np.log(EXPOSURE)}
-    answers = (m.fit(coarse, target, **offset).predict(coarse, **offset) for m in (ours, theirs))
-    np.testing.assert_allclose(*answers, rtol=1e-4)
+@pytest.mark.parametrize(
+    ("objective", "power"), [("count:poisson", 1), ("reg:gamma", 2), ("reg:tweedie", 1.5)]
+)
+def test_log_links_take_newton_steps_on_the_deviance(device, objective, power):
+    y, margin = COUNTS + 0.5, np.log(EXPOSURE)
+    model = regressor(objective=objective, n_estimators=3, base_score=1.0, device=device)
+    found = model.fit(X, y, base_margin=margin).predict(X, base_margin=margin)
+    for leaves in model.apply(X).T:
+        expected, seen = np.exp((2 - power) * margin), y * np.exp((1 - power) * margin)
+        hessian = (2 - power) * expected + (power - 1) * seen
+        damping, limit = (np.exp(0.7), 0.7) if power == 1 else (1, np.inf)
+        steps = np.bincount(leaves, seen - expected) / (np.bincount(leaves, hessian * damping) + 1)
+        margin = margin + 0.1 * steps.clip(-limit, limit)[leaves]
+    np.testing.assert_allclose(found, np.exp(margin), rtol=1e-5)
 
 
 def test_regression_metrics(device):
