@@ -29,7 +29,7 @@ def errors(job):
     (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
     log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
     nvrtc.nvrtcGetProgramLog(program, log)
-    return "" if status == nvrtc.nvrtcResult.NVRTC_SUCCESS else f"{job}\n{log.decode().rstrip(chr(0))}"
+    return "" if status == nvrtc.nvrtcResult.NVRTC_SUCCESS else f"{job}\n{log[:-1].decode()}"
 
 
 def main():

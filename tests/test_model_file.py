@@ -1,8 +1,11 @@
 import json
 import os
+import shutil
 import zipfile
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,6 +13,15 @@ from support import assert_same_model, mixed_table
 
 import tallywood as tw
 from tallywood.io import model_file
+
+FIXTURES = Path(__file__).parent / "fixtures"
+ROWS = pd.DataFrame(
+    {
+        "size": [1.0, 2.0, 3.0, 4.0, 5.0, 6.0] * 4,
+        "colour": ["red", "red", "blue", None] * 6,
+        "kind": ["a", "b", "c"] * 8,
+    }
+)
 
 
 @pytest.fixture(scope="module")
@@ -99,3 +111,24 @@ def test_a_failed_save_leaves_the_old_file(saved, tmp_path, monkeypatch):
     with pytest.raises(ZeroDivisionError):
         saved[1].save(tmp_path / "model.tw")
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("model.tw", "old")]
+
+
+@pytest.mark.parametrize(
+    "path", sorted(FIXTURES.glob("*/*.tw")), ids=lambda p: p.parent.name + p.stem
+)
+def test_files_of_every_released_format_open_and_predict_as_they_did(path):
+    expected = json.loads(path.with_suffix(".json").read_text())
+    model = tw.load(path)
+    assert model.classes_.tolist() == ["a", "b", "c"]
+    np.testing.assert_allclose(model.predict_proba(ROWS[:6]), expected, rtol=1e-12)
+
+
+@pytest.mark.parametrize(
+    "folder", sorted(FIXTURES.glob("*/half-done")), ids=lambda p: p.parent.name
+)
+def test_checkpoints_of_every_released_format_resume(folder, tmp_path, capsys):
+    shutil.copytree(folder, tmp_path / "saved")
+    model, fit = tw.BoostingRegressor(n_estimators=4), {"eval_set": [(ROWS, "size")]}
+    model.fit(ROWS, "size", checkpoint=tmp_path / "saved", verbose=1, **fit)
+    assert capsys.readouterr().out.startswith("[1]")
+    assert_same_model(model, tw.BoostingRegressor(n_estimators=4).fit(ROWS, "size", **fit))

@@ -45,7 +45,12 @@ def test_the_wheel_holds_every_source_file_and_imports_by_itself(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         assert {name for name in wheel.namelist() if ".dist-info" not in name} == expected
         wheel.extractall(tmp_path / "site")
-    script = "import io, tallywood as tw; [getattr(tw, n) for n in tw.__all__]; print(tw.__file__, io.open is open)"
+    script = """
+import io, tallywood as tw
+for name in tw.__all__:
+    getattr(tw, name)
+print(tw.__file__, io.open is open)
+"""
     printed = run("-c", script, folder=tmp_path, PYTHONPATH=str(tmp_path / "site"))
     assert printed.split() == [str(tmp_path / "site/tallywood/__init__.py"), "True"]
 

@@ -17,6 +17,7 @@ from tallywood.device import Device, parse_device
 Result = TypeVar("Result")
 Report = Callable[[Any], None]
 
+_LOG = logging.getLogger("tallywood")
 MAX_ATTEMPTS = 5  # in a row without progress
 
 
@@ -93,7 +94,7 @@ class Team:
                         f"Gave up after {failures} attempts without progress. {error}. If workers "
                         "are killed for memory, lower tallywood.memory.host or the partition size."
                     ) from error
-                logging.getLogger("tallywood").warning("%s. Going on, with its rows read again.", error)
+                _LOG.warning("%s. Going on, with its rows read again.", error)
             self.muster()
 
 

@@ -190,13 +190,9 @@ def label_type(values: Any) -> str | None:
         return _OBJECT_TYPES.get(pd.api.types.infer_dtype(values))
     if kind in "mM":
         return "M8[D]" if dtype == np.dtype("M8[D]") else f"{kind}8[ns]"
-    return (
-        "S"
-        if kind == "S"
-        else dtype.name
-        if isinstance(dtype, np.dtype) and kind in "biuf"
-        else None
-    )
+    if kind == "S":
+        return "S"
+    return dtype.name if isinstance(dtype, np.dtype) and kind in "biuf" else None
 
 
 def as_text(column: Array | Text, device: Device) -> Text:
