@@ -5,10 +5,10 @@ import os
 import zipfile
 import zlib
 from collections.abc import Mapping
-from io import BytesIO
 from typing import Any, NamedTuple
 
 import numpy as np
+from pyarrow import BufferReader
 
 from tallywood.io.atomic import replacing
 
@@ -54,7 +54,7 @@ def read(path: str | os.PathLike[str]) -> Contents:
                 raise ValueError("it has another format")
             if header["version"] <= VERSION:
                 members = {name: _member(archive, f"{name}.npy") for name in header["arrays"]}
-                arrays = {name: np.load(BytesIO(data)) for name, data in members.items()}
+                arrays = {name: np.load(BufferReader(data)) for name, data in members.items()}
                 return Contents(header, arrays)
         except (*faults, RuntimeError) as error:
             raise damaged(path, error) from error
