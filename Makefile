@@ -6,6 +6,7 @@ BIN := $(VENV)/bin
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).*/\1/p')
 GPU_EXTRA := $(if $(CUDA),$(if $(filter 12,$(CUDA)),cuda12,cuda13))
 SOURCES := $(sort $(shell find pipeline kernels io -type f -not -path '*/__pycache__/*'))
+INSTALL := $(BIN)/python -m pip install -q --config-settings editable_mode=strict
 comma := ,
 
 .PHONY: demo test lint clean FORCE
@@ -13,7 +14,7 @@ comma := ,
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
 
-test: $(VENV)/installed
+test: $(VENV)/installed $(VENV)/test-tools
 	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 lint: $(VENV)/installed $(VENV)/lint-tools
@@ -34,10 +35,9 @@ $(VENV)/sources: FORCE | $(BIN)/python
 	@echo $(SOURCES) | cmp -s - $@ || echo $(SOURCES) > $@
 
 $(VENV)/installed: pyproject.toml $(VENV)/sources
-	$(BIN)/python -m pip install -q -e '.[test$(if $(GPU_EXTRA),$(comma)$(GPU_EXTRA))]' \
-		--config-settings editable_mode=strict
+	$(INSTALL) -e '.$(if $(GPU_EXTRA),[$(GPU_EXTRA)])'
 	@touch $@
 
-$(VENV)/lint-tools: pyproject.toml | $(VENV)/installed
-	$(BIN)/python -m pip install -q -e '.[lint]' --config-settings editable_mode=strict
+$(VENV)/%-tools: pyproject.toml | $(VENV)/installed
+	$(INSTALL) -e '.[$*$(if $(GPU_EXTRA),$(comma)$(GPU_EXTRA))]'
 	@touch $@
