@@ -86,7 +86,7 @@ def _draw(
             chance, draws = stream(trees[tree, 0], ROW_STREAM + numbers[row]) & (2**62 - 1), 0
             while draws < len(odds) and chance >= odds[draws]:
                 draws += 1
-            draws = max(draws, numbers[row] == trees[tree, 1])
+            draws = max(draws, int(numbers[row] == trees[tree, 1]))
             listed[tree, count] = row | draws << ROW_BITS
             count += draws > 0
         counts[tree] = count
