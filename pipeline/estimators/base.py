@@ -179,6 +179,8 @@ def _stays_put(X: Any) -> bool:
 
 class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
     is_classifier = True
+    _block_labels: Any = staticmethod(_likeliest)
+    _block_probabilities: Any = staticmethod(_probabilities)
 
     def _adopt(self, model: Model) -> None:
         super()._adopt(model)
@@ -190,12 +192,16 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         check_is_fitted(self)
         if output_margin:
             return self._margins(X)
-        return self._answer(X, Output(partial(_likeliest, self.model_), labels=self.classes_))
+        return self._answer(
+            X, Output(partial(self._block_labels, self.model_), labels=self.classes_)
+        )
 
     def predict_proba(self, X: Any) -> Any:
         """A column for each class, in the order of `classes_`."""
         check_is_fitted(self)
-        return self._answer(X, Output(partial(_probabilities, self.model_), tuple(self.classes_)))
+        return self._answer(
+            X, Output(partial(self._block_probabilities, self.model_), tuple(self.classes_))
+        )
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Accuracy."""

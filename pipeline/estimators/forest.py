@@ -3,12 +3,10 @@
 import math
 import os
 from collections.abc import Mapping
-from functools import partial
 from numbers import Integral, Real
 from typing import Any, Self
 
 import numpy as np
-from sklearn.utils.validation import check_is_fitted
 
 from tallywood.cluster.team import current_team
 from tallywood.data.binned import training_table
@@ -16,7 +14,6 @@ from tallywood.data.blocks import Block, Reading
 from tallywood.data.schema import Binning, Schema
 from tallywood.device import Device
 from tallywood.estimators.base import Classifier, Regressor, _plain, _stays_put
-from tallywood.estimators.prediction import Output
 from tallywood.estimators.trees import TreeEstimator
 from tallywood.io.model_file import Contents
 from tallywood.kernels.forest_records import Rules
@@ -192,6 +189,9 @@ def _likeliest(model: TreeModel, block: Block, reading: Reading, device: Device)
 class ForestClassifier(Classifier, _Forest):
     """A random forest for two or more classes. Its margins are probabilities."""
 
+    _block_labels = staticmethod(_likeliest)
+    _block_probabilities = staticmethod(_probabilities)
+
     _criteria = {"gini": False, "entropy": True, "log_loss": True}  # noqa: RUF012
     _metrics = ("logloss", "error")
     _oob_rows = "oob_decision_function_"
@@ -250,18 +250,6 @@ class ForestClassifier(Classifier, _Forest):
         super()._restore(contents)
         if isinstance(self.class_weight, list):
             self.class_weight = dict(self.class_weight)
-
-    def predict(self, X: Any, output_margin: bool = False) -> Any:
-        """The class with the highest mean share in each row's leaves."""
-        check_is_fitted(self)
-        if output_margin:
-            return self._margins(X)
-        return self._answer(X, Output(partial(_likeliest, self.model_), labels=self.classes_))
-
-    def predict_proba(self, X: Any) -> Any:
-        """A column for each class, in the order of `classes_`."""
-        check_is_fitted(self)
-        return self._answer(X, Output(partial(_probabilities, self.model_), tuple(self.classes_)))
 
 
 class ForestRegressor(Regressor, _Forest):
