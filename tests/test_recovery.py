@@ -120,6 +120,30 @@ def test_a_worker_paused_for_memory_meets_the_timeout():
             tw.BoostingRegressor(device="cpu").fit([[1.0]], [1.0])
 
 
+def test_a_worker_killed_just_after_its_store_is_built(tmp_path):
+    def stall_or_die(victim, marker):
+        from tallywood.data.store import Store
+
+        honest = Store.__init__
+
+        def build(*arguments):
+            honest(*arguments)
+            if os.getpid() == victim:
+                threading.Timer(0.3, os.kill, (victim, signal.SIGKILL)).start()
+            elif not marker.exists():
+                marker.touch()
+                time.sleep(1.5)
+
+        Store.__init__ = build
+
+    X, y, _ = mixed_table(500)
+    expected = tw.BoostingRegressor(n_estimators=2, device="cpu").fit(X, y)
+    with cluster(2) as client, client.as_current():
+        client.run(stall_or_die, worker_ids(client)[0], tmp_path / "stalled")
+        assert_same_model(tw.BoostingRegressor(**expected.get_params()).fit(X, y), expected)
+    assert (tmp_path / "stalled").exists()
+
+
 def test_retries_are_bounded():
     def lose_contact():
         from tallywood.cluster.worker import WorkerLost

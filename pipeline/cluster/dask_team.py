@@ -110,6 +110,20 @@ class DaskTeam(Team):
         neighbours = max(Counter(member.machine for member in met).values())
         self.placement = replace(self.placement, device_name=name, neighbours=neighbours)
 
+    def persevere(self, attempt: Callable[[], Result], progress: Callable[[], object]) -> Result:
+        def blaming_losses() -> Result:
+            try:
+                return attempt()
+            except (WorkerLost, TimeoutError):
+                raise
+            except Exception as error:
+                # Dask reports a loss in many ways. An error of the fit's own will come again.
+                if gone := set(self.workers) - set(self._client.nthreads()):
+                    raise WorkerLost(f"Worker {min(gone)} was lost") from error
+                raise
+
+        return super().persevere(blaming_losses, progress)
+
     def muster(self) -> None:
         time.sleep(_POLL_SECONDS)  # the scheduler may not have heard of the loss yet
         with suppress(WorkerLost):  # the next attempt meets that loss again
