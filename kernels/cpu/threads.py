@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core.caching import IndexDataCacheFile
 from numba.extending import register_jitable
 
 from tallywood.kernels.formulas import FORMULAS
@@ -24,6 +25,17 @@ Result = TypeVar("Result")
 
 THREADS: ContextVar[int] = ContextVar("threads", default=1)
 _WORK_FOR_A_THREAD = 150_000  # about as many nanoseconds as waking one costs
+
+
+class _CheckedCacheFile(IndexDataCacheFile):  # type: ignore[misc]
+    """Workers that compile one kernel for two signatures at once can both take one file name."""
+
+    def save(self, key: object, data: object) -> None:
+        super().save(key, (key, data))
+
+    def load(self, key: object) -> object:
+        found = super().load(key)
+        return found[1] if found and found[0] == key else None
 
 
 @cache
@@ -40,8 +52,9 @@ def kernel_for(variant: str = "", **options: object) -> Callable[[Function], Fun
 
     def compile_named(function: Function) -> Function:
         function.__qualname__ += f"_{sha256(_sources() + variant.encode()).hexdigest()[:12]}"
-        jit = numba.njit(nogil=True, cache=True, error_model="numpy", **options)
-        return cast(Function, jit(function))
+        compiled = numba.njit(nogil=True, cache=True, error_model="numpy", **options)(function)
+        compiled._cache._cache_file.__class__ = _CheckedCacheFile
+        return cast(Function, compiled)
 
     return compile_named
 
@@ -77,6 +90,8 @@ if hasattr(os, "register_at_fork"):
 def share_out(items: int, nanoseconds_each: float) -> list[tuple[int, int]]:
     """Even ranges of the items, one for each thread that the work is worth."""
     shares = max(1, min(THREADS.get(), items, int(items * nanoseconds_each / _WORK_FOR_A_THREAD)))
+    if shares == 1:  # small tables make thousands of these calls
+        return [(0, items)]
     return list(pairwise(items * share // shares for share in range(shares + 1)))
 
 
