@@ -104,7 +104,8 @@ def test_two_fits_at_once(team):
                 cut_at(X, [900]), sign * y
             )
 
-    with ThreadPoolExecutor(2) as pool:
+    # `as_current` changes Dask's global settings, which two threads would not put back.
+    with client.as_current(), ThreadPoolExecutor(2) as pool:
         models = list(pool.map(fit, (1, -2)))
     for sign, model in zip((1, -2), models, strict=True):
         assert_same_model(model, tw.BoostingRegressor(n_estimators=20).fit(X, sign * y))
