@@ -2,6 +2,7 @@
 
 import weakref
 from collections import Counter
+from itertools import pairwise
 
 import dask
 import dask.array as da
@@ -116,6 +117,31 @@ def test_tiny_partitions_are_joined_and_leave_no_trace(device, kind, tmp_path, m
         assert sizes == [1, 1]
     else:
         assert max(sizes) > (5 if kind == "short of memory" else 50)
+
+
+@pytest.mark.gpu
+def test_tiny_cudf_partitions_keep_every_kind_of_column():
+    cudf = pytest.importorskip("cudf")
+    rng, rows = np.random.default_rng(0), 2000
+    X, y, _ = mixed_table(rows)
+    X["day"] = pd.to_datetime(rng.integers(0, 900, rows), unit="D", utc=True).tz_convert(
+        "Asia/Tokyo"
+    )
+    X["count"] = pd.array(rng.choice([1, 2, 7, None], rows), "Int32")
+    X["size"] = pd.Categorical(rng.choice(["s", "m", "l", None], rows), ["s", "m", "l"])
+    X["flag"], X["wait"] = rng.random(rows) < 0.3, pd.to_timedelta(rng.integers(0, 9, rows), "h")
+    y = y + 3 * (X["size"] == "s") + X["count"].fillna(4).astype(float) + X.day.dt.month / 4
+    whole = X.assign(y=y)
+    spans = pairwise([0, 0, *range(40, 1600, 40), 1600, 1600, 1600, 1601, rows])
+    pieces = [cudf.from_pandas(whole.iloc[start:stop]) for start, stop in spans]
+    for piece in (*pieces[20:30], pieces[35], pieces[41]):  # the same labels under other codes
+        piece["size"] = piece["size"].cat.reorder_categories(["l", "s", "m"])
+    source = dd.from_map(
+        pieces.__getitem__, range(len(pieces)), meta=pieces[1][:0], enforce_metadata=False
+    )
+    expected = regressor(device="cpu").fit(whole, "y")
+    assert_same_model(regressor(device="cuda").fit(source, "y"), expected)
+    assert fingerprint(source, "cuda", "y", None) == fingerprint(whole, "cpu", "y", None)
 
 
 def test_tiny_partitions_of_x_and_y_are_never_paired_wrongly():

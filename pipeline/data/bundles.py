@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from tallywood.data.blocks import Block, Partition, Reading, file_frames, read_blocks
 from tallywood.data.columns import is_array
+from tallywood.data.cudf_pieces import CudfPiece, is_cudf_frame
 from tallywood.data.fingerprint import Fingerprint, fingerprints
 from tallywood.data.sparse import is_sparse
 from tallywood.device import Device, to_host
@@ -43,7 +44,7 @@ class Bundle(NamedTuple):
     def read(self, reading: Reading, device: Device, size: int, verify: bool) -> Iterator[Parcel]:
         """Parcels of about `size` bytes at most."""
         partition, *others = partitions = list(self.members.values())
-        if others:
+        if others or isinstance(partition.features, CudfPiece):
             partition = Partition(*map(end_to_end, *map(_fields, partitions)))
             size = 2**62  # they were chosen to fit
         for block in read_blocks(partition, reading, device, size):
@@ -70,6 +71,8 @@ def end_to_end(*parts: Any) -> Any:
         return np.concatenate(parts)
     if isinstance(first, pa.Table):
         return pa.concat_tables(parts)
+    if isinstance(first, CudfPiece):
+        return CudfPiece.join(parts)
     from dask.dataframe.dispatch import concat
 
     return concat(list(parts), ignore_index=True)
@@ -81,6 +84,8 @@ def _layout(data: Any) -> object:
         return (data,)
     if isinstance(data, pa.Table):
         return data.schema.remove_metadata()
+    if isinstance(data, CudfPiece):
+        return data.layout
     if is_array(data):
         return None if data.dtype.kind == "O" else (type(data), data.dtype, data.shape[1:])
     if not hasattr(data, "iloc"):
@@ -115,12 +120,15 @@ class Bundler:
             partition = replace(partition, features=end_to_end(*frames))
         elif is_sparse(features) or len(features) > self._tiny_rows:
             return partition, None
-        layouts = tuple(map(_layout, _fields(partition)))
+        held = partition
+        if is_cudf_frame(partition.features):
+            held = replace(partition, features=CudfPiece(partition.features))
+        layouts = tuple(map(_layout, _fields(held)))
         own = [data for data in _fields(partition) if not isinstance(data, str | None)]
         if None in layouts or len(set(map(len, own))) > 1:
             return partition, None
         # Copies, since a view of a few rows would keep all the others alive while it waits.
-        copies = (data.copy() if hasattr(data, "copy") else data for data in _fields(partition))
+        copies = (data.copy() if hasattr(data, "copy") else data for data in _fields(held))
         return Partition(*copies), layouts
 
     def put(self, index: int, partition: Partition, layout: object) -> list[Bundle]:
