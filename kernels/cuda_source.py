@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 import textwrap
 from collections.abc import Callable
 from importlib.resources import files
@@ -80,5 +81,6 @@ def assemble(file: str, **defines: Define) -> str:
         for name, value in {**constants, **formulas, **defines}.items()
     ]
     folder = files("tallywood.kernels") / "cuda"
-    texts = [(folder / name).read_text("utf-8") for name in ("common.cuh", f"{file}.cu")]
-    return "\n".join([*lines, _node_struct(), *texts])
+    text = "\n".join((folder / name).read_text("utf-8") for name in ("common.cuh", f"{file}.cu"))
+    text = re.sub(r'#include "(.+)"', lambda found: (folder / found[1]).read_text("utf-8"), text)
+    return "\n".join([*lines, _node_struct(), text])

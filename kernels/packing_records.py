@@ -15,3 +15,13 @@ class Packing(NamedTuple):
     columns: Array  # int32[columns, 4]: the feature table of a joint histogram
     members: Array  # int32[features]: their numbers, column by column
     starts: Array  # int32[columns + 1], into members
+
+
+class Digits(NamedTuple):
+    """A way to tally rows: byte by byte, or nibble by nibble."""
+
+    fields: Array | None  # as in Packing, if the page is packed
+    features: Array  # int32[digits, 4]: their feature table
+    bins: int  # of the digit that has most
+    out: Array  # the fresh histograms that the table lays out
+    nibbles: bool = False

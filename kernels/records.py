@@ -115,6 +115,7 @@ class Restrictions(NamedTuple):
     pool_counts: Array
     paths: Array  # int64[nodes, 2 + words]: a random key, the depth, and the groups still open
     bounds: Array  # float64[nodes, 3]: the lowest and highest value, and its children's middle
+    tallies_all: bool = True  # or else the cells of features that are left out stay zero
 
     @property
     def active(self) -> bool:

@@ -10,7 +10,8 @@ from support import assert_same_model, cluster, cut_at, mixed_table
 
 import tallywood as tw
 from tallywood.cluster import wire
-from tallywood.trees import exchange, grower
+from tallywood.data import packed_codes
+from tallywood.trees import exchange, grower, picks
 
 ROWS = 1500
 SAMPLED = {"subsample": 0.7, "colsample_bylevel": 0.8, "colsample_bynode": 0.6}
@@ -97,7 +98,7 @@ def test_ranks_give_the_model_of_one_process(team, wide):
             assert_same_model(fit(data, None, device, **settings), model)
 
 
-def test_sparse_and_packed_pages_are_shared_out_too(team):
+def test_sparse_and_packed_pages_are_shared_out_too(team, monkeypatch):
     client, device, ranks = team
     if ranks > 2:
         pytest.skip("two ranks take every path")
@@ -108,11 +109,32 @@ def test_sparse_and_packed_pages_are_shared_out_too(team):
     cases = [(sparse.csr_array(X), {}), (sparse.csr_array(X), settings)]
     cases += [(X, {"max_bin": 16}), (X, settings | {"max_bin": 16})]
     expected = [fit(rows, y, device, **settings) for rows, settings in cases]
+    monkeypatch.setattr(packed_codes, "LEAST_ROWS", 0)
     with taking(client, exchange.OverlappedExchange):
         for (rows, settings), model in zip(cases, expected, strict=True):
             assert_same_model(fit(rows, y, device, **settings), model)
         with dask.config.set({"tallywood.debug": True}):
             assert_same_model(fit(X, y, device, max_bin=16), expected[2])
+
+
+def test_only_one_rank_tallies_the_features_that_are_left_out(team):
+    """As when the others alone have room for a copy of the sampled ones."""
+    client, device, ranks = team
+    if ranks > 2 or device == "cpu":
+        pytest.skip("two GPU ranks take this path")
+    X = np.random.default_rng(0).normal(size=(600, 30))
+    settings = {"colsample_bytree": 0.5, "n_estimators": 5}
+    expected, one = fit(X, X.sum(axis=1), device, **settings), list(client.nthreads())[:1]
+
+    def limit(share):
+        picks._MOST_COPIED = share
+
+    client.run(limit, 0, workers=one)
+    try:
+        with client.as_current():
+            assert_same_model(fit(X, X.sum(axis=1), device, **settings), expected)
+    finally:
+        client.run(limit, picks._MOST_COPIED, workers=one)
 
 
 def test_a_rank_with_pages_on_disk_keeps_all_from_overlapping(team):

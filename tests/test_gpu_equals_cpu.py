@@ -17,6 +17,7 @@ from tallywood.data.sketch import Weighted, make_net, sketch_blocks
 from tallywood.device import resolve_device, to_host
 from tallywood.kernels.records import EXPONENTS, LARGEST_KEY, Edges
 from tallywood.trees.debug import whole_gradients
+from tallywood.trees.picks import Picks
 
 pytestmark = pytest.mark.gpu
 
@@ -198,6 +199,28 @@ def test_short_lists_tallied_by_the_search_give_the_same_trees(rules, monkeypatc
     settings = {"n_estimators": 3, "max_depth": 7, "min_child_weight": 5, **rules}
     cpu, gpu = (tw.BoostingRegressor(device=name, **settings).fit(X, y) for name in ("cpu", "cuda"))
     assert_same_model(cpu, gpu)
+
+
+@pytest.mark.parametrize("share", [0.02, 0.05, 0.1, 0.15, 0.33])
+@pytest.mark.parametrize("copied", [False, True])
+def test_sampled_features_give_the_same_trees_copied_or_in_place(share, copied, monkeypatch):
+    places, gather = set(), Picks.gather
+
+    def watch(self, page, tallied):
+        if not isinstance(page.codes, np.ndarray):
+            places.add(self.in_place)
+        gather(self, page, tallied)
+
+    monkeypatch.setattr(Picks, "gather", watch)
+    monkeypatch.setattr("tallywood.trees.picks._MOST_COPIED", 0.7 * copied)
+    X = np.random.default_rng(0).normal(size=(1501, 380))
+    settings = {"n_estimators": 4, "max_depth": 4, "colsample_bytree": share}
+    cpu, gpu = (
+        tw.BoostingRegressor(device=name, **settings).fit(X, X.sum(axis=1))
+        for name in ("cpu", "cuda")
+    )
+    assert_same_model(cpu, gpu)
+    assert places == {not copied}
 
 
 def test_a_guessed_scale_gives_the_same_trees_while_the_scale_moves(monkeypatch):

@@ -67,6 +67,9 @@ def cases(bench: Bench) -> Iterator[Case]:
         yield a_tree(f"leafwise/{shape}", tables[shape], **LEAF_WISE)
     for name, settings in MODES.items():
         yield a_tree(name, usual, **settings)
+    wide = tables[bench.pick("epsilon", "wide")]
+    for share in (0.1, 0.5):
+        yield a_tree(f"sampling/wide-{share}", wide, colsample_bytree=share)
     for name, (target, metric, settings) in OBJECTIVES.items():
         yield a_tree(f"objective/{name}", replace(usual, target=target), metric, **settings)
     yield a_tree("objective/multiclass", replace(usual, classes=10))

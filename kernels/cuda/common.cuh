@@ -14,12 +14,28 @@ constexpr i64 LARGEST_KEY = 0x7fffffffffffffffLL, MISSING = -LARGEST_KEY - 1;
 
 struct Column { const char* values; i64 stride, kind; };  // kind: float32, float64, int64
 struct __align__(16) Feature { int first_cell, bins, kind, column; };
+struct Field { int column, shift, bits; };  // of a byte that features may share
 struct Bounds { double lower, upper, middle; };
 struct Pair { int parent, slots[2]; };
 struct __align__(16) Segment { int start, count, before, unused; };  // `before`: rows of earlier pairs
 
 INLINE int smaller_side(const Node& node) { return 2 * node.left_h > node.h; }
 INLINE int goes_right(const unsigned* mask, int code) { return ~mask[code >> 5] >> (code & 31) & 1; }
+INLINE int code_in(int byte, const Field& field) { return byte >> field.shift & ((1 << field.bits) - 1); }
+
+// A warp turns a split's mask over its feature's codes into one over the bytes that hold them.
+INLINE void mask_bytes(const Node& node, const Field& field, unsigned* mask) {
+#pragma unroll
+  for (int word = 0; word < 8; ++word) {
+    const unsigned right = __ballot_sync(WARP, goes_right(node.mask, code_in(32 * word + (threadIdx.x & 31), field)));
+    if (!(threadIdx.x & 31)) mask[word] = ~right;
+  }
+}
+
+// A span is a node's room in a page's lists. The smaller child, with `count` rows, gets the first part.
+INLINE void share_span(int2 span, int smaller, int count, int2* children) {
+  children[smaller] = make_int2(span.x, count), children[1 - smaller] = make_int2(span.x + count, span.y - count);
+}
 
 // CuPy compiles with denormals flushed, so a cast would lose them.
 INLINE double widen(int bits) {

@@ -15,7 +15,7 @@ _FEW_ROWS, _MANY_ROWS = 4096, 32768  # for a processor, summed over its slabs
 
 
 @cache
-def _shares(slabs: int, resident: int) -> int:
+def slab_shares(slabs: int, resident: int) -> int:
     """How many blocks share a slab's rows: the fewest that leave little of the card idle."""
 
     def busy(shares: int) -> float:
@@ -59,7 +59,7 @@ def histogram(
     function = kernel("histogram", "histogram", WIDTH=width, TIGHT=tight, **variant)
     slabs = ceil_div(len(features), width)
     threads = 512 if rows * slabs > _MANY_ROWS * processors else 1024
-    shares = _shares(slabs, resident_blocks(function, threads, _SHARED))
+    shares = slab_shares(slabs, resident_blocks(function, threads, _SHARED))
     listed, terms, segments = (None, low, None) if lists is None else lists[:3]
     if staging is not None:
         _stage(codes, lists, pairs, staging)

@@ -1,8 +1,4 @@
 // Goes between features and the byte columns that they share.
-struct Field { int column, shift, bits; };
-
-INLINE int code_in(int byte, const Field& field) { return byte >> field.shift & ((1 << field.bits) - 1); }
-
 KERNEL pack_codes(const u8* codes, i64 code_bytes, i64 rows, const Field* fields, const int* members,
                   const int* starts, i64 columns, u8* out, i64 out_bytes) {
   FOR_EACH_ROW(at, rows * out_bytes) {
@@ -32,11 +28,7 @@ KERNEL translate_nodes(const Node* nodes, const Field* fields, Node* out) {
   __syncwarp();
   const Field field = fields[node.feature];
   if (!threadIdx.x) out[blockIdx.x].feature = field.column;
-#pragma unroll
-  for (int word = 0; word < 8; ++word) {
-    const unsigned right = __ballot_sync(WARP, goes_right(node.mask, code_in(32 * word + threadIdx.x, field)));
-    if (!threadIdx.x) out[blockIdx.x].mask[word] = ~right;
-  }
+  mask_bytes(node, field, out[blockIdx.x].mask);
 }
 
 KERNEL pick_columns(const Feature* tallied, i64 count, const Field* fields, Feature* columns, int* members) {

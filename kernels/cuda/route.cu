@@ -16,9 +16,7 @@ INLINE void place_lists(const Rule* rules, int pair_count, int first_child, int2
     before += total;
     if (pair >= pair_count) continue;
     const Rule& rule = rules[pair];
-    const int side = rule.feature_and_side & 1;
-    spans[first_child + 2 * pair + side] = make_int2(rule.start, count);
-    spans[first_child + 2 * pair + 1 - side] = make_int2(rule.start + count, rule.rows - count);
+    share_span(make_int2(rule.start, rule.rows), rule.feature_and_side & 1, count, spans + first_child + 2 * pair);
     segments[pair] = {rule.start, count, earlier};
   }
 }

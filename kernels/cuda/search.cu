@@ -215,8 +215,8 @@ KERNEL __launch_bounds__(64 * BLOCK_FEATURES, BOUNDED || COUNTED ? 5 : SHORT ? 7
     longlong2* fresh, longlong2* pool, i64 cells, const Feature* features, i64 feature_count,
     const Pair* pairs, i64 first_child, i64 keep, const double* scale, double reg_lambda,
     double reg_alpha, double min_child_weight, const Node* nodes, Node* candidates,
-    const bool* left_out, double max_step, const int* directions, const Bounds* bounds, i64 least_rows,
-    longlong2* fresh_counts, longlong2* pool_counts, i64 first, i64 all_features, i64 run,
+    const bool* left_out, i64 tallies_all, double max_step, const int* directions, const Bounds* bounds,
+    i64 least_rows, longlong2* fresh_counts, longlong2* pool_counts, i64 first, i64 all_features, i64 run,
     const u8* codes, i64 row_bytes, const int2* high, const int* listed, const int2* low,
     const Segment* segments, i64 short_rows) {
   __shared__ longlong2 staged[BLOCK_FEATURES][2][PADDED_BINS];
@@ -252,8 +252,9 @@ KERNEL __launch_bounds__(64 * BLOCK_FEATURES, BOUNDED || COUNTED ? 5 : SHORT ? 7
   do {
     Feature feature = next;
     if (SHORT) next = features[min(index + BLOCK_FEATURES, stop - 1)];
-    if (index >= stop) feature.bins = 0;
     const bool is_searched = index < stop && !(RESTRICTED && left_out[first + index]);
+    if (index >= stop || (RESTRICTED && !tallies_all && !is_searched)) feature.bins = 0;
+    if (RESTRICTED && !tallies_all && !__syncthreads_or(is_searched)) continue;
     auto tally = [&]() -> const longlong2* {
       if (SHORT) __syncthreads();  // the last turn's scans are done
       if (!SHORT || list.count > short_rows) return nullptr;

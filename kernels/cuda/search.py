@@ -47,7 +47,7 @@ def scan_features(
         64 * _BLOCK_FEATURES,
         *(fresh, pool, fresh.shape[1], features, count, step.pairs, step.first_child),
         *(int(step.keep), scale, penalties.reg_lambda, penalties.reg_alpha),
-        *(penalties.min_child_weight, nodes, candidates, rules.left_out),
+        *(penalties.min_child_weight, nodes, candidates, rules.left_out, int(rules.tallies_all)),
         *(rules.max_step, rules.directions, rules.bounds),
         *(rules.least_rows, rules.fresh_counts, rules.pool_counts, first, candidates.shape[1]),
         *(run, *rows),

@@ -9,6 +9,7 @@ from tallywood.kernels.records import Array, Trees, row_bytes
 # Each node takes its joint histograms apart, which must be won back on the rows.
 LEAST_ROWS = 2**16
 MOST_BYTES = 0.8  # of a plain row's
+_NIBBLE_COLUMNS = 1.25  # times the fewest: what a nibble for each feature may take
 _UNPACKED_BYTES = 2**22, 2**25  # at once: within a CPU's cache, or enough rows to fill a GPU
 
 
@@ -27,6 +28,19 @@ def _bit_fields(bins: np.ndarray) -> np.ndarray:
     return fields
 
 
+def in_nibbles(fields: np.ndarray) -> bool:
+    """Whether each feature has a nibble to itself. They then lie in order."""
+    return bool((fields[:, 2] == 4).all())
+
+
+def _layout(bins: np.ndarray) -> np.ndarray:
+    """A GPU can tally nibbles one by one, so narrower features are widened if that costs little."""
+    fields = _bit_fields(bins)
+    fewest, columns = int(fields[:, 0].max()) + 1, (len(bins) + 1) // 2
+    is_cheap = columns <= min(_NIBBLE_COLUMNS * fewest, row_bytes(fewest))
+    return _bit_fields(np.full_like(bins, 16)) if is_cheap and bins.max() <= 16 else fields
+
+
 def joint_table(sizes: np.ndarray) -> np.ndarray:
     """The feature table of columns with that many codes each."""
     table = np.zeros((len(sizes), 4), np.int32)
@@ -39,7 +53,7 @@ def choose_packing(bins: np.ndarray, rows: float) -> Packing | None:
     """None where plain bytes do as well."""
     if rows < LEAST_ROWS:
         return None
-    fields = _bit_fields(bins)
+    fields = _layout(bins)
     column, shift, _ = fields.T
     counts = np.bincount(column)
     if row_bytes(len(counts)) > MOST_BYTES * row_bytes(len(fields)):

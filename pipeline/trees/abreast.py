@@ -16,12 +16,15 @@ _MOST_BYTES = 2**28  # for the further growers; a tree that needs more keeps the
 _OWN = ("at", "low", "high")
 
 
-def affordable_growers(pages: Pages, working: int) -> int:
+def reserve_growers(pages: Pages, working: int, outputs: int) -> int:
     """How many fit beside the arranged pages, if each needs that working memory."""
     if not pages.on_device():
         return 1
     each = working + sum(pages.state[name].nbytes(sum(pages.rows)) for name in _OWN)
-    return min(_MOST_GROWERS, 1 + min(pages.spare.left[Tier.DEVICE], _MOST_BYTES) // each)
+    room = min(pages.spare.left[Tier.DEVICE], _MOST_BYTES)
+    count = min(_MOST_GROWERS, outputs, 1 + room // each)
+    pages.spare.take((count - 1) * each)
+    return count
 
 
 class Abreast:
@@ -29,7 +32,7 @@ class Abreast:
 
     def __init__(self, make: Callable[[Pages], Grower], pages: Pages, outputs: int, count: int):
         self._device, self._outputs = pages.device, outputs
-        self._runs = [run.tolist() for run in np.array_split(range(outputs), min(count, outputs))]
+        self._runs = [run.tolist() for run in np.array_split(range(outputs), count)]
         self._growers = [make(pages), *(make(pages.with_own(_OWN)) for _ in self._runs[1:])]
         self._streams = [None, *(self._device.side_stream() for _ in self._runs[1:])]
 

@@ -21,7 +21,7 @@ from tallywood.metrics import scoring_state
 from tallywood.ranking import grouping_bytes
 from tallywood.scoring import Measure, Scored, measuring_bytes, measuring_state
 from tallywood.trees import refit
-from tallywood.trees.abreast import Abreast, affordable_growers
+from tallywood.trees.abreast import Abreast, reserve_growers
 from tallywood.trees.debug import CheckedGrower, CheckedPackedGrower, CheckedSparseGrower
 from tallywood.trees.ensemble import Ensemble
 from tallywood.trees.folds import FOLD_STATE, Fold
@@ -123,7 +123,7 @@ class Booster:
         def make(pages: Pages) -> Grower:
             return kind(pages, self.binning, tree, self.capacity, collective, records_top)
 
-        count = affordable_growers(self.train, working) if self._records_rounds else 1
+        count = reserve_growers(self.train, working, loss.outputs) if self._records_rounds else 1
         return Abreast(make, self.train, loss.outputs, count)
 
     def _base(self) -> np.ndarray:

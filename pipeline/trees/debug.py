@@ -43,7 +43,7 @@ class CheckedGrower(Grower):
             codes, features, low, high = inputs
             listed = None if lists is None else Lists(*map(to_host, lists))
             expected = np.zeros(own.shape, np.int64)
-            cpu.histogram(codes, features, low, high, listed, expected, picked=self.picks)
+            cpu.histogram(codes, features, low, high, listed, expected, picked=self.picks.active)
             if not np.array_equal(expected, to_host(own)):
                 raise AssertionError(f"The GPU's histogram of page {page.index} is not the CPU's")
 

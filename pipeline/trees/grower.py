@@ -12,6 +12,7 @@ from tallywood.data.pages import SCORED, Page, Pages, Working
 from tallywood.data.schema import Binning
 from tallywood.data.table import Share
 from tallywood.device import to_host
+from tallywood.kernels.packing_records import Digits
 from tallywood.kernels.records import (
     NODE,
     NODE_WORDS,
@@ -20,7 +21,6 @@ from tallywood.kernels.records import (
     RowLoss,
     Step,
     node_records,
-    row_bytes,
 )
 from tallywood.trees.exchange import FEATURE, choose_exchange, planned_depth
 from tallywood.trees.forest_sampling import number_rows
@@ -34,6 +34,8 @@ from tallywood.trees.growth import (
 )
 from tallywood.trees.lanes import Lane, Lanes
 from tallywood.trees.leaf_limit import LeafLimit
+from tallywood.trees.one_pass import OnePass
+from tallywood.trees.picks import Picks
 from tallywood.trees.restrictions import restrictions
 from tallywood.trees.scaler import choose_scaler
 from tallywood.trees.settings import TreeSettings
@@ -101,12 +103,11 @@ class Grower:
         self._sampled = settings.subsample < 1
         self._draws = self._sampled or self.rules.active
         self._restrict = self.device.primitives("restrict")
-        # A GPU tallies a slab of features as fast as a part of one.
-        padded = row_bytes if self.device.is_gpu else int
-        self.picks = padded(len(self.rules.tallied)) <= 0.8 * padded(
-            pages.code_bytes(len(features))
-        )
-        self.tallied = self.rules.tallied if self.picks else self.features
+        self.picks = Picks(pages, self.rules, settings.subsample)
+        self.tallied = self.rules.tallied if self.picks.active else self.features
+        all_pick = collective.gather(np.array(int(self.picks.active))).all()
+        self.rules = self.rules._replace(tallies_all=not all_pick)
+        self._one_pass = OnePass(pages, self.picks, settings, self.lanes.counters)
         self.tallies = self.exchange.fresh  # where pages are tallied
         self.bins = int(features[:, 1].max())
         limit = settings.max_leaves, settings.max_depth, settings.best_first
@@ -186,6 +187,7 @@ class Grower:
 
         def begin(page: Page, lane: Lane) -> None:
             self.scaler.quantise(loss(page), page)
+            self.picks.gather(page, self.tallied)
             if self._sampled:
                 draws = page.number, self.rules.keys, int(self.settings.subsample * 2**62)
                 self._restrict.sample_rows(*draws, page.low, page.at, lane.lists)
@@ -196,11 +198,21 @@ class Grower:
 
     def _take(self, step: Step) -> None:
         self.exchange.prepare(step)
-        parents = slice(step.first_parent, step.first_parent + len(step.pair_of))
-        self._splits = self.pages.routable(self.nodes, parents)
-        pages = self.pages.scan("codes", "at", "low", "high", write=["at"])
-        self.lanes.each(pages, partial(self._descend, step))
+        if self._one_pass.pays(step, digits := self.digits()):
+            self.descend_at_once(step, digits)
+        else:
+            parents = slice(step.first_parent, step.first_parent + len(step.pair_of))
+            self._splits = self.pages.routable(self.nodes, parents)
+            pages = self.pages.scan("codes", "at", "low", "high", write=["at"])
+            self.lanes.each(pages, partial(self._descend, step))
         self.search(step)
+
+    def digits(self) -> Digits:
+        """How rows are tallied while they are routed."""
+        return Digits(None, self.tallied, self.bins, self.tallies[0])
+
+    def descend_at_once(self, step: Step, digits: Digits) -> None:
+        self._one_pass.take(step, digits, self.nodes, self.spans)
 
     def _take_planned(self) -> None:
         for step in self.planned:
@@ -251,11 +263,9 @@ class Grower:
     def _histogram(
         self, page: Page, lists: Lists | None, lane: Lane, fresh: Array, **more: int
     ) -> None:
-        constant = self.settings.constant_hessian and page.weight is None
-        rows = page.codes, self.tallied, page.low, page.high, lists
-        self.device.kernels.histogram(
-            *rows, fresh, lane.staging, self.picks, self.bins, constant, **more
-        )
+        rows = self.picks.codes(page), self.tallied, page.low, page.high, lists
+        layout = self.picks.in_place, self.bins, self.settings.has_one_hessian(page)
+        self.device.kernels.histogram(*rows, fresh, lane.staging, *layout, **more)
 
     def search(self, step: Step) -> None:
         self.exchange.search(step, self.scaler.scale, self.rules, self.nodes)

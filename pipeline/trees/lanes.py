@@ -38,6 +38,7 @@ class Lanes:
             )
             for _ in range(2 if self._second else 1)
         ]
+        self.counters = self._lanes[0].lists.counters
         self._stream = pages.device.side_stream() if self._second else None
 
     @staticmethod

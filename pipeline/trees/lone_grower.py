@@ -24,10 +24,10 @@ class LoneGrower(Grower):
     _short: ShortLists | None = None
 
     def tally(self, page: Page, lists: Lists | None, lane: Lane, fresh: Array) -> None:
-        self._short = None
         if lists is not None and len(fresh) * len(self.features) >= _CROWDED:
             self._short = ShortLists(page.codes, page.high, lists, _SHORT_ROWS)
         self._histogram(page, lists, lane, fresh, longer_than=_SHORT_ROWS if self._short else 0)
 
     def search(self, step: Step) -> None:
-        self.exchange.choose(step, self.scaler.scale, self.rules, self.nodes, short=self._short)
+        short, self._short = self._short, None
+        self.exchange.choose(step, self.scaler.scale, self.rules, self.nodes, short=short)

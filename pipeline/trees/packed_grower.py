@@ -4,8 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from tallywood.data.packed_codes import joint_table
+from tallywood.data.packed_codes import in_nibbles, joint_table
 from tallywood.data.pages import Pages
+from tallywood.device import to_host
+from tallywood.kernels.packing_records import Digits
 from tallywood.kernels.records import Step
 from tallywood.trees.grower import Grower
 from tallywood.trees.settings import TreeSettings
@@ -23,7 +25,7 @@ class PackedGrower(Grower):
         assert pages.packing is not None
         xp, self._packing = self.device.xp, pages.packing
         self._kernels = self.device.primitives("packing")
-        if self.picks:  # each feature of a tree has its column to itself, so their number is fixed
+        if self.picks.active:  # each of a tree's features gets a column, so their number is fixed
             count = len(self.rules.tallied)
             self._packing = self._packing._replace(
                 columns=self.device.upload(joint_table(np.full(count, 256))),
@@ -34,16 +36,29 @@ class PackedGrower(Grower):
         self.bins, cells = int(self.tallied[:, 1].max()), int(self.tallied[:, 1].sum())
         sums, counts = (xp.zeros((len(own), cells, 2), np.int64) for own in self.tallies)
         self.tallies = [sums, counts]
+        self._in_nibbles = not self.picks.active and in_nibbles(to_host(self._packing.fields))
+        self._is_joint = True  # the step's tallies
 
     def draw_features(self) -> None:
         super().draw_features()
-        if self.picks:
+        if self.picks.active:
             self._kernels.pick_columns(self.rules.tallied, self._packing)
+
+    def digits(self) -> Digits:
+        fields = self._packing.fields
+        if self._in_nibbles:
+            return Digits(fields, self.features, 16, self.exchange.fresh[0], nibbles=True)
+        return super().digits()._replace(fields=fields)
+
+    def descend_at_once(self, step: Step, digits: Digits) -> None:
+        self._is_joint = not digits.nibbles
+        super().descend_at_once(step, digits)
 
     def search(self, step: Step) -> None:
         """Joint histograms are taken apart once for all pages. Sums are exact either way."""
         for joint, fresh in zip(self.tallies, self.exchange.fresh, strict=True):
-            if len(joint):
+            if len(joint) and self._is_joint:
                 out = fresh[: len(step.pairs)]
                 self._kernels.take_apart(joint, self._packing, self.features, out)
+        self._is_joint = True
         super().search(step)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tallywood.data.pages import State
+from tallywood.data.pages import Page, State
 from tallywood.kernels.records import Penalties
 from tallywood.trees.forest_sampling import ROW_NUMBERS
 
@@ -27,6 +27,9 @@ class TreeSettings:
     @property
     def counts_rows(self) -> bool:
         return self.min_child_samples > 1
+
+    def has_one_hessian(self, page: Page) -> bool:
+        return self.constant_hessian and page.weight is None
 
     @property
     def row_state(self) -> dict[str, State]:

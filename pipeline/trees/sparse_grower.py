@@ -20,10 +20,11 @@ class SparseGrower(Grower):
         self._first_cells = self.device.upload(features[:, 0].copy())
         self._whole = int(slab[0])
         self._without_zeros: list[Array] = []
+        self.rules = self.rules._replace(tallies_all=True)  # of the slab
 
     def draw_features(self) -> None:
         super().draw_features()
-        if self.picks:
+        if self.picks.active:
             self._first_cells.fill(-1)
             self._kernels.note_first_cells(self.rules.tallied, self._first_cells)
 
