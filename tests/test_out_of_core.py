@@ -197,3 +197,15 @@ def test_a_dropped_dataset_in_a_reference_cycle_does_not_use_up_the_budget(tmp_p
         assert spilled(tmp_path)[1].n_features_in_ == 6
     finally:
         gc.enable()
+
+
+@pytest.mark.gpu
+def test_memory_that_lies_idle_in_cupys_pool_is_not_lost_to_the_budget():
+    import cupy as cp
+
+    pool, size = cp.get_default_memory_pool(), cp.cuda.runtime.memGetInfo()[0] // 8
+    pool.malloc(size)
+    assert pool.free_bytes() >= size
+    booster = tw.BoostingRegressor(n_estimators=1, device="cuda")
+    booster.fit(np.arange(20.0)[:, None], np.arange(20.0))
+    assert pool.free_bytes() < size

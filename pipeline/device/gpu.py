@@ -204,6 +204,11 @@ class Gpu(Device):
         return replay
 
     def free_bytes(self) -> int:
+        # Raw rows that were kept for a second pass go back to CuPy's own pool, out of our reach.
+        theirs = cp.get_default_memory_pool()
+        idle = theirs.free_bytes()
+        if idle > _CACHED_BYTES and idle > cp.cuda.runtime.memGetInfo()[0] // 16:
+            theirs.free_all_blocks()
         pooled = _free_in_rmm_pool()
         return int(cp.cuda.runtime.memGetInfo()[0] + POOL.free_bytes() + pooled)
 
