@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tallywood.data.expansion import predict_expanded
 from tallywood.device import Device
 from tallywood.kernels.packing_records import Packing
 from tallywood.kernels.records import Array, Trees, row_bytes
@@ -85,8 +86,6 @@ def predict_packed(
 ) -> None:
     """The `predict` primitive, on a few rows at a time."""
     step = max(1, _UNPACKED_BYTES[device.is_gpu] // row_bytes(len(packing.fields)))
-    for start in range(0, len(packed), step):
-        span = slice(start, start + step)
-        part = device.xp.ascontiguousarray(margins[:, span])
-        device.kernels.predict(unpack(packed[span], packing, device), trees, part)
-        margins[:, span] = part
+    predict_expanded(
+        lambda span: unpack(packed[span], packing, device), step, trees, margins, device
+    )

@@ -1,9 +1,11 @@
 """Binned sparse rows: how they are made and joined, and how finished trees read them."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
+from tallywood.data.expansion import predict_expanded
 from tallywood.data.sparse import SparseRows, row_of_entries
 from tallywood.data.store import Arrays, concatenate
 from tallywood.device import Device
@@ -95,9 +97,5 @@ def predict_codes(codes: Array | SparseCodes, trees: Trees, margins: Array, devi
     nodes[:, 1] = place.astype(np.uint32) << 16 | nodes[:, 1] & 0xFFFF
     size = len(used) + 32 * len(codes.entries) // rows + 8 * len(margins)
     step = max(1, _EXPANDED_BYTES[device.is_gpu] // size)
-    for start in range(0, rows, step):
-        span = slice(start, start + step)
-        part = xp.ascontiguousarray(margins[:, span])
-        dense = expanded(codes, used.astype(np.int64), span, device)
-        device.kernels.predict(dense, trees._replace(nodes=nodes), part)
-        margins[:, span] = part
+    expand = partial(expanded, codes, used.astype(np.int64), device=device)
+    predict_expanded(expand, step, trees._replace(nodes=nodes), margins, device)
