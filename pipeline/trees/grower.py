@@ -198,21 +198,22 @@ class Grower:
 
     def _take(self, step: Step) -> None:
         self.exchange.prepare(step)
-        if self._one_pass.pays(step, digits := self.digits()):
-            self.descend_at_once(step, digits)
+        if self.takes_one_pass(step):
+            self._one_pass.take(step, self.digits(), self.nodes, self.spans)
         else:
             parents = slice(step.first_parent, step.first_parent + len(step.pair_of))
-            self._splits = self.pages.routable(self.nodes, parents)
+            splits = self.pages.routable(self.nodes, parents)
             pages = self.pages.scan("codes", "at", "low", "high", write=["at"])
-            self.lanes.each(pages, partial(self._descend, step))
+            self.lanes.each(pages, partial(self._descend, step, splits))
         self.search(step)
 
     def digits(self) -> Digits:
         """How rows are tallied while they are routed."""
         return Digits(None, self.tallied, self.bins, self.tallies[0])
 
-    def descend_at_once(self, step: Step, digits: Digits) -> None:
-        self._one_pass.take(step, digits, self.nodes, self.spans)
+    def takes_one_pass(self, step: Step) -> bool:
+        """The root's step routes nothing."""
+        return step.first_child > 0 and self._one_pass.pays(step, self.digits())
 
     def _take_planned(self) -> None:
         for step in self.planned:
@@ -241,8 +242,9 @@ class Grower:
     def draw_features(self) -> None:
         self._restrict.begin_tree(self.features, self.rules)
 
-    def _descend(self, step: Step, page: Page, lane: Lane) -> None:
-        self.route(step, page, lane)
+    def _descend(self, step: Step, splits: Array, page: Page, lane: Lane) -> None:
+        rows = page.at, self.spans[page.index], lane.lists
+        self.device.kernels.route(page.columns, page.low, splits, step, *rows)
         self._tally_all(page, lane.lists, lane, len(step.pairs))
 
     def _tally_all(self, page: Page, lists: Lists | None, lane: Lane, pairs: int) -> None:
@@ -252,10 +254,6 @@ class Grower:
             self._restrict.count_terms(terms if lists else page.low, segments, terms)
             counted = Page(**vars(page) | {"low": terms[: page.rows]})
             self.tally(counted, lists, lane, self.tallies[1][:pairs])
-
-    def route(self, step: Step, page: Page, lane: Lane) -> None:
-        rows = page.at, self.spans[page.index], lane.lists
-        self.device.kernels.route(page.columns, page.low, self._splits, step, *rows)
 
     def tally(self, page: Page, lists: Lists | None, lane: Lane, fresh: Array) -> None:
         self._histogram(page, lists, lane, fresh)

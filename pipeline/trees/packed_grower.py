@@ -37,7 +37,6 @@ class PackedGrower(Grower):
         sums, counts = (xp.zeros((len(own), cells, 2), np.int64) for own in self.tallies)
         self.tallies = [sums, counts]
         self._in_nibbles = not self.picks.active and in_nibbles(to_host(self._packing.fields))
-        self._is_joint = True  # the step's tallies
 
     def draw_features(self) -> None:
         super().draw_features()
@@ -50,15 +49,11 @@ class PackedGrower(Grower):
             return Digits(fields, self.features, 16, self.exchange.fresh[0], nibbles=True)
         return super().digits()._replace(fields=fields)
 
-    def descend_at_once(self, step: Step, digits: Digits) -> None:
-        self._is_joint = not digits.nibbles
-        super().descend_at_once(step, digits)
-
     def search(self, step: Step) -> None:
         """Joint histograms are taken apart once for all pages. Sums are exact either way."""
+        is_joint = not (self._in_nibbles and self.takes_one_pass(step))
         for joint, fresh in zip(self.tallies, self.exchange.fresh, strict=True):
-            if len(joint) and self._is_joint:
+            if len(joint) and is_joint:
                 out = fresh[: len(step.pairs)]
                 self._kernels.take_apart(joint, self._packing, self.features, out)
-        self._is_joint = True
         super().search(step)
